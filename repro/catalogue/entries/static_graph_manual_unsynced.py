@@ -1,0 +1,27 @@
+from ...cell import Framework, Optimization
+from ...outcome import Verdict
+from ..entry import Affected, Bug, Fix, OriginalStack
+
+BUG = Bug(
+    id="static-graph-manual-unsynced",
+    title="Lightning's manual optimization never syncs under static_graph",
+    symptom=Verdict.MISMATCH,
+    cause="With static_graph, the first all-reduce is started by a node that DDP adds to the output of its forward. "
+    "manual_backward runs inside that forward, before the node exists, so the reducer never ends its first "
+    "iteration and each rank trains on its own gradients.",
+    trigger="static_graph=True with automatic_optimization=False, before Lightning 2.6.",
+    advice="Upgrade to Lightning 2.6, or turn static_graph off.",
+    links=(
+        "https://github.com/Lightning-AI/pytorch-lightning/issues/18086",
+        "https://github.com/Lightning-AI/pytorch-lightning/pull/21251",
+    ),
+    affected=(Affected("lightning", "<2.6"), Affected("pytorch-lightning", "<2.6")),
+    fix=Fix(
+        summary="ends the reducer's first iteration after the first manual backward",
+        cost="None. It changes nothing from Lightning 2.6.",
+    ),
+    original=OriginalStack("3.11", ("torch==2.9.0", "lightning==2.5.6"), "2025-11-10"),
+    strikes=lambda cell, environment: (
+        cell.static_graph and cell.framework is Framework.LIGHTNING and cell.optimization is not Optimization.AUTOMATIC
+    ),
+)

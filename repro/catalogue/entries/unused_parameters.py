@@ -1,0 +1,31 @@
+from ...outcome import Verdict
+from ..entry import Affected, Bug, Fix, Onset
+
+BUG = Bug(
+    id="unused-parameters",
+    title="a parameter that takes no part in the loss stalls the reducer",
+    symptom=Verdict.CRASH,
+    cause="DDP waits for a gradient from every trainable parameter before it all-reduces a bucket. One that gets "
+    "none leaves the bucket unsent: the optimizer steps on unsynced gradients, and the next forward raises.",
+    trigger="A trainable parameter that the loss does not reach, on any rank, with neither find_unused_parameters "
+    "nor static_graph.",
+    advice="Freeze or remove a parameter that is never used. If it is used only at times, pass "
+    "find_unused_parameters=True, and check that it does get gradients: the flag also hides a layer that is cut off "
+    "by mistake. TORCH_DISTRIBUTED_DEBUG=INFO names the parameters.",
+    links=("https://github.com/pytorch/pytorch/issues/42793",),
+    affected=(Affected("torch"),),
+    signatures=(
+        r"Expected to have finished reduction in the prior iteration(?!.*training graph has changed)",
+        r"LightningModule has parameters that were not used in producing the loss",
+    ),
+    fix=Fix(
+        summary="turns find_unused_parameters on",
+        cost="A walk of the autograd graph and one small all-reduce in each synced backward. Reentrant "
+        "checkpointing then needs the fix for checkpoint-ready-twice too.",
+        overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
+    ),
+    onset=Onset.NEXT_FORWARD,
+    strikes=lambda cell, environment: (
+        cell.workload == "unused_branch" and not (cell.find_unused_parameters or cell.static_graph)
+    ),
+)

@@ -1,0 +1,85 @@
+"""The command line. Each command is a module here with ``configure(parser)`` and ``run(options) -> exit status``.
+
+Only the module of the command that was asked for is imported. What follows ``--`` is ``options.command``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import BadInput, CannotRun, ReproError, unknown
+from ..report.text import printable
+
+COMMANDS = {
+    "matrix": "cross DDP's features on real ranks, and prove each cell against one device",
+    "check": "watch the first steps of your own script",
+    "explain": "name the bug behind an error or a job log",
+    "fix": "run your own script with fixes applied",
+    "bugs": "list the known bugs, or show one",
+    "run": "reproduce a known bug",
+    "bisect": "find the release that changed a behaviour",
+    "history": "run the known bugs across releases",
+    "cache": "list or clear the cached environments",
+    "compare": "compare two results files",
+    "merge": "join the results of shards",
+    "report": "show a results file, or write it as HTML",
+}
+TAKE_A_COMMAND = ("check", "fix", "bisect")
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ddp-repro",
+        description="Reproduce, fix and bisect PyTorch DDP bugs, and prove gradients against one device.",
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _run(arguments: list[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        overview = _overview()
+        if not overview.parse_args(arguments).version:
+            overview.print_help(sys.stderr)
+            return BadInput.exit_status
+        from importlib.metadata import version
+
+        print(f"ddp-repro {version('ddp-repro')}")
+        return 0
+    name, *rest = arguments
+    if name not in COMMANDS:
+        raise BadInput(unknown("command", name, COMMANDS))
+    command: list[str] = []
+    if name in TAKE_A_COMMAND and "--" in rest:
+        rest, command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+    module = importlib.import_module(f"{__name__}.{name}")
+    # No abbreviations: a new flag must never make an old command line ambiguous.
+    parser = argparse.ArgumentParser(prog=f"ddp-repro {name}", description=COMMANDS[name], allow_abbrev=False)
+    module.configure(parser)
+    return module.run(parser.parse_args(rest, argparse.Namespace(command=command)))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except ReproError as error:
+        print(f"ddp-repro: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("ddp-repro: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:  # a full disk or a missing permission must not read as a verdict
+        print(f"ddp-repro: could not run: {printable(str(error))}", file=sys.stderr)
+        return CannotRun.exit_status

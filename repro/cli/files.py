@@ -1,0 +1,48 @@
+"""The files that commands write."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+FORMAT = 1
+
+
+def output_file(text: str) -> Path:
+    """An argparse type that refuses a path now, and not after a long run."""
+    path = Path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder; name a file in it")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist; create it first")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text} is not writable; choose another file")
+    return path
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the result as JSON")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file whole, so that a failed write never costs the old one."""
+    if path.exists() and not path.is_file():  # /dev/stdout, a pipe
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path | None, fields: Mapping[str, object]) -> None:
+    """Write ``fields`` after ``"format"``, if a file was asked for. JSON has no infinity, so that becomes null."""
+    if path is not None:
+        strict = json.loads(json.dumps({"format": FORMAT, **fields}), parse_constant=lambda _: None)
+        write_text(path, json.dumps(strict, indent=1) + "\n")
