@@ -1,0 +1,1 @@
+"""Other releases of torch, Lightning or any package: environments, bisection and history."""

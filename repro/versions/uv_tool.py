@@ -1,0 +1,84 @@
+"""Running uv, and telling a release that will not install from a machine that cannot install."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from ..errors import CannotRun
+
+TIMEOUT = 3600  # a CUDA build of torch is 3 GB
+
+# These would change what is installed, or where.
+_OVERRULED = (
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_NO_CACHE"),
+    *("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE", "UV_EXCLUDE_NEWER", "UV_RESOLUTION", "UV_REQUIRE_HASHES"),
+)
+_DISK_FULL = re.compile(r"No space left on device|quota exceeded|File too large", re.IGNORECASE)
+_UNREACHABLE = re.compile(
+    r"error sending request|Request failed after|HTTP status server error|network timeout|error decoding response body"
+    r"|Network connectivity is disabled|\b(401 Unauthorized|403 Forbidden|429 Too Many Requests)"
+)
+_MACHINE = re.compile(r"Failed to parse: `[^`]*\.toml`|Failed to (initialize cache|write to the \w+ cache)")
+
+
+class Uninstallable(CannotRun):
+    """The fault lies with these releases, so a search may skip them and go on."""
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+
+
+def _executable() -> str:
+    try:
+        from uv import find_uv_bin
+
+        return find_uv_bin()
+    except (ImportError, FileNotFoundError):
+        if found := shutil.which("uv"):
+            return found
+        raise CannotRun("uv builds the environments, and it is not installed. Run: pip install uv") from None
+
+
+def uv(*arguments: object, settings: Mapping[str, str | None] | None = None, locks: Sequence[int] = ()) -> str:
+    """uv's standard output. ``settings`` are environment variables; ``None`` unsets one.
+
+    uv inherits ``locks``, so that if we are killed, nobody builds in a folder that it is still filling.
+    """
+    variables = {**os.environ, **dict.fromkeys(_OVERRULED), **(settings or {}), "UV_NO_WRAP": "1"}
+    try:
+        done = subprocess.run(
+            [_executable(), "--color=never", "--no-progress", "--no-python-downloads", *map(str, arguments)],
+            env={name: value for name, value in variables.items() if value is not None},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT,
+            pass_fds=locks,
+        )
+    except subprocess.TimeoutExpired:
+        raise CannotRun(f"uv did not finish in {TIMEOUT} s. Check the connection to the index, then retry.") from None
+    if done.returncode == 0:
+        return done.stdout
+    said = without_passwords(done.stderr.strip())
+    if _DISK_FULL.search(said):
+        raise CannotRun(
+            f"the disk is full. Run `ddp-repro cache --clear`, or set DDP_REPRO_CACHE to a larger disk. {cause(said)}"
+        )
+    if _UNREACHABLE.search(said):
+        raise CannotRun(f"cannot reach the package index. Check the network and its settings. {cause(said)}")
+    if done.returncode < 0 or _MACHINE.search(said):
+        raise CannotRun(f"uv failed with status {done.returncode}. {cause(said)}")
+    raise Uninstallable(said)
+
+
+def cause(said: str) -> str:
+    """uv's error on one line, without the progress and warnings before it."""
+    error = re.search(r"^(error:|\s*\u00d7)(.*)", said, re.MULTILINE | re.DOTALL)
+    text = " ".join((error.group(2) if error else said).split())
+    return f"uv says: {text[:400]} ... {text[-200:]}" if len(text) > 600 else f"uv says: {text}"
