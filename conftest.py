@@ -1,0 +1,27 @@
+import pytest
+
+pytest_plugins = ["repro.plugin", "pytester"]
+
+OPT_IN = {
+    "pretrained": "downloads a pretrained model",
+    "stacks": "builds other releases of torch or Lightning",
+    "soak": "repeats thousands of launches",
+}
+
+
+def pytest_addoption(parser):
+    for marker, reason in OPT_IN.items():
+        parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for marker, reason in OPT_IN.items():
+            if item.get_closest_marker(marker) and not config.getoption(marker):
+                item.add_marker(pytest.mark.skip(reason=f"{reason}; pass --{marker}"))
+
+
+@pytest.fixture(scope="session")
+def launcher(_ddp_launcher):
+    """The launcher behind ``spawn``, so that the whole session shares one fork server."""
+    return _ddp_launcher

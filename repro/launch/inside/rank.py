@@ -1,0 +1,155 @@
+"""The life of one rank: take its seat, join the group, call the function, report, and wait to be ended."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from .job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat, Store
+
+_seat: Seat | None = None
+
+
+def seat() -> Seat:
+    """This rank's number, device and folder."""
+    assert _seat, "not inside a rank"
+    return _seat
+
+
+def open_store(store: Store, timeout: float) -> Any:
+    import torch.distributed as dist
+
+    client = dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=timeout))
+    return dist.PrefixStore(store.prefix, client)
+
+
+def _adopt_environment(files: RankFiles) -> None:
+    """Replace what froze when the server started with the controller's state of now."""
+    os.environ.clear()
+    os.environ.update(seat().environ)
+    os.chdir(seat().cwd)
+    path = seat().job.path
+    if path is not None:
+        sys.path[:] = path
+        importlib.invalidate_caches()
+    tempfile.tempdir = None
+    # DataLoader workers make a temporary folder, which a killed rank would leave behind.
+    multiprocessing.current_process()._config["tempdir"] = str(files.folder)  # type: ignore[attr-defined]
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for name in ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"):
+        utilities = sys.modules.get(f"{name}.utilities.rank_zero")
+        if utilities:  # Lightning reads its rank once, at import
+            utilities.rank_zero_only.rank = seat().rank
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _prepare_torch() -> None:
+    import torch
+
+    torch.default_generator.seed()  # or every fork would draw the same numbers
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
+    if hasattr(torch.distributed, "set_debug_level_from_env"):
+        torch.distributed.set_debug_level_from_env()
+    if seat().device != "cpu":
+        torch.cuda.set_device(seat().device)
+        # TF32 keeps ten bits of mantissa, far below what parity needs.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+def _join_group(files: RankFiles) -> None:
+    import torch.distributed as dist
+
+    job = seat().job
+    patience = job.timeout + 60  # the controller's timeout must fire first: it collects the stacks
+    if job.store:
+        store = open_store(job.store, patience)
+    else:  # a file, because ports collide between parallel jobs
+        store = dist.FileStore(str(files.folder / "store"), job.world_size)
+    dist.init_process_group(
+        job.backend, store=store, rank=seat().rank, world_size=job.world_size, timeout=timedelta(seconds=patience)
+    )
+
+
+def _dumps(value: object) -> bytes:
+    # cloudpickle, where the call needed it, maps classes that came by value back to the controller's own.
+    try:
+        return sys.modules.get("cloudpickle", pickle).dumps(value, PICKLE_PROTOCOL)
+    except Exception:
+        return importlib.import_module("cloudpickle").dumps(value, PICKLE_PROTOCOL)
+
+
+def _call(files: RankFiles) -> bytes:
+    _adopt_environment(files)
+    _prepare_torch()
+    job = seat().job
+    if job.modules:
+        from . import rewriting
+
+        rewriting.install(dict(job.modules))
+    function, args = pickle.loads(job.call)
+    if job.group:
+        _join_group(files)
+    value = function(*args)
+    try:
+        return _dumps(value)
+    except Exception as error:
+        advice = "Return plain data or CPU tensors."
+        raise pickle.PicklingError(f"the rank's result cannot be pickled ({error}). {advice}") from None
+
+
+def _describe(error: BaseException) -> Raised:
+    now = time.time()
+    message, pickled = "(the exception cannot be printed)", None
+    with contextlib.suppress(Exception):
+        message = str(error)
+    with contextlib.suppress(Exception):
+        pickled = _dumps(error)
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__)
+    ):
+        frames = frames.tb_next
+    kind = type(error).__name__
+    if any(base.__name__ == "OutcomeException" for base in type(error).__mro__):
+        kind = f"pytest.{kind}"
+    return Raised(kind, message, "".join(traceback.format_exception(type(error), error, frames)), now, pickled)
+
+
+def main(folder: Path, rank: int, status: int) -> None:
+    global _seat
+    files, pid = RankFiles(folder, rank), os.getpid()
+    os.set_inheritable(status, False)
+    stacks = os.open(files.stack, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    _seat = pickle.loads(files.seat.read_bytes())
+    result: bytes | Raised
+    try:
+        result = _call(files)
+    except BaseException as error:
+        result = _describe(error)
+    if os.getpid() != pid:  # the function forked, and this is its child
+        os._exit(int(isinstance(result, Raised)))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    files.result.write_bytes(pickle.dumps(result, PICKLE_PROTOCOL))
+    os.write(status, b'["reported"]\n')
+    # An exit would close this rank's sockets, and a peer would fail with an error that is not its own.
+    while True:
+        signal.pause()
