@@ -38,7 +38,8 @@ class Request:
     """What is wanted of an environment.
 
     Without ``as_of``, the date is that of the newest exact pin. ``companions`` are left out if they did not exist
-    by then. ``held`` are versions to keep wherever the requirements, the Python and the date allow.
+    by then. ``held`` are versions to keep wherever the requirements, the Python and the date allow. Without ``python``,
+    those in ``prefer`` are tried first.
     """
 
     requirements: tuple[str, ...]
@@ -46,6 +47,7 @@ class Request:
     as_of: datetime.date | None = None
     companions: tuple[str, ...] = ()
     held: Mapping[str, str] = field(default_factory=dict)
+    prefer: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def resolve(request: Request, index: Index, downloads: Path) -> Plan:
             needs.append(releases)
 
     title = " ".join(request.requirements)
-    candidates = pythons.candidates(needs, request.python)
+    candidates = sorted(pythons.candidates(needs, request.python), key=lambda p: p.name not in request.prefer)
     # A Python from after the date is welcome if all has wheels for it. Old sources seldom build on it.
     early = [python for python in candidates if not python.established_by(date)]
     failure = ""
@@ -143,7 +145,7 @@ class _Resolution:
     date: datetime.date | None
     exempt: set[str]
     wheels: list[str]
-    barred: set[str] = field(default_factory=set)
+    constraints: set[str] = field(default_factory=set)
 
     @property
     def flags(self) -> list[str]:
@@ -163,12 +165,16 @@ class _Resolution:
                     raise
                 self.exempt |= undated
                 continue
-            late = {
-                f"{each['name']}!={each['version']}" for each in locked if self._late(each) and each["name"] not in pins
+            late = [each for each in locked if each["name"] not in pins and self._late(each)]
+            constraints = {f"{each['name']}!={each['version']}" for each in late} or {
+                # Until it is pinned, a build such as +cpu gets the dependencies of the plain one: gigabytes of CUDA.
+                f"{each['name']}=={each['version']}"
+                for each in locked
+                if Version(each["version"]).local
             }
-            if late <= self.barred:
+            if constraints <= self.constraints:
                 break
-            self.barred |= late
+            self.constraints |= constraints
         packages = {each["name"]: each["version"] for each in locked}
         for name, requirement in pins.items():
             if name in packages and not requirement.specifier.contains(packages[name], prereleases=True):
@@ -182,10 +188,10 @@ class _Resolution:
 
     def _compile(self, requirements: Sequence[Requirement], held: Mapping[str, str]) -> list[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:
-            wanted, barred, lock = (Path(folder, name) for name in ("wanted.txt", "barred.txt", "pylock.toml"))
+            wanted, limits, lock = (Path(folder, name) for name in ("wanted.txt", "limits.txt", "pylock.toml"))
             wanted.write_text("".join(f"{requirement}\n" for requirement in requirements))
-            barred.write_text("".join(f"{line}\n" for line in sorted(self.barred)))
-            common = ("--python", self.python.path, "--cache-dir", self.downloads, "-c", barred, *self.flags)
+            limits.write_text("".join(f"{line}\n" for line in sorted(self.constraints)))
+            common = ("--python", self.python.path, "--cache-dir", self.downloads, "-c", limits, *self.flags)
             if held:
                 # uv keeps the versions in an existing output file where it can.
                 kept = Path(folder, "kept.txt")

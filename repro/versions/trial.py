@@ -1,0 +1,99 @@
+"""What bisection and history pass around: one run on one release, and the answer of a search."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..cell import Word
+
+
+class Result(Word):
+    GOOD = "good"
+    BAD = "bad"
+    CHANGED = "changed"  # it failed, but not in the way that is looked for
+    SKIPPED = "skipped"  # it will not install or import, or the command exited 125
+    UNSUPPORTED = "unsupported"  # the release lacks a feature that the bug needs
+
+
+class Purpose(Word):
+    SEARCH = "search"
+    CONFIRMATION = "confirmation"
+    CONTROL = "control"  # a boundary release among its neighbour's other packages
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a test made of one environment."""
+
+    result: Result
+    detail: str = ""
+    timed_out: bool = False
+    unimportable: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """``python`` and ``packages`` are empty if no environment could be built."""
+
+    version: str
+    date: datetime.date | None
+    purpose: Purpose
+    seen: Seen
+    log: Path
+    python: str = ""
+    packages: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def result(self) -> Result:
+        return self.seen.result
+
+
+class Conclusion(Word):
+    BOUNDARY = "boundary"
+    RANGE = "range"
+    FAILURE_CHANGED = "failure_changed"
+    NO_GOOD_RELEASE = "no_good_release"
+    NO_BAD_RELEASE = "no_bad_release"
+    SWAPPED = "swapped"
+    FLAKY = "flaky"
+    OTHER_PACKAGES = "other_packages"
+
+    @property
+    def answered(self) -> bool:
+        return self in (Conclusion.BOUNDARY, Conclusion.RANGE, Conclusion.FAILURE_CHANGED)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A package, or ``python``, on the two sides. ``None`` means not installed."""
+
+    package: str
+    good: str | None
+    bad: str | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """``good`` and ``bad`` are where the search stopped, on each side. ``conclusion`` says what they prove.
+
+    ``between`` are the candidates between them, and ``passed_over`` the yanked releases there.
+    ``control`` is a control run whose result followed the other packages, and not the release.
+    """
+
+    package: str
+    conclusion: Conclusion
+    good: Trial
+    bad: Trial
+    tried: tuple[Trial, ...]
+    between: tuple[str, ...] = ()
+    passed_over: tuple[str, ...] = ()
+    control: Trial | None = None
+
+    @property
+    def differences(self) -> list[Difference]:
+        good, bad = ({"python": trial.python, **trial.packages} for trial in (self.good, self.bad))
+        names = sorted((good.keys() | bad.keys()) - {self.package}, key=lambda name: (name != "python", name))
+        return [Difference(name, good.get(name), bad.get(name)) for name in names if good.get(name) != bad.get(name)]
