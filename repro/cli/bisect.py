@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import re
 
+from .. import catalogue
 from ..errors import BadInput
 from ..report import bisect as report
 from ..versions.bisection import Question, bisect
+from ..versions.bug_probe import BugProbe
 from ..versions.probes import CommandProbe
 from .files import add_json_option, write_json
 from .searching import add_search_options, searching
@@ -45,8 +47,11 @@ def _question(options: argparse.Namespace) -> Question:
         raise BadInput("--match goes with a command. A known bug has its own signature, so leave --match out.")
     if options.confirm < 1:
         raise BadInput(f"--confirm is {options.confirm}. Give 1 or more: an unconfirmed boundary may be chance.")
-    probe = CommandProbe(options.command, options.match, options.timeout)
-    return Question(options.package, options.good, options.bad, probe, options.confirm, tuple(options.others))
+    ends, others = (options.package, options.good, options.bad), tuple(options.others)
+    if options.command:
+        return Question(*ends, CommandProbe(options.command, options.match, options.timeout), options.confirm, others)
+    probe = BugProbe(catalogue.find(options.bug), options.timeout)
+    return Question(*ends, probe, options.confirm, others, probe.companions(options.package, others))
 
 
 def run(options: argparse.Namespace) -> int:

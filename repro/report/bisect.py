@@ -77,8 +77,7 @@ def _headline(answer: Answer) -> str:
 
 def _side(trial: Trial) -> tuple[str, str]:
     text = f"{trial.version} ({trial.date or 'no date in the index'})"
-    label = "failure changed" if trial.result is Result.CHANGED else str(trial.result)
-    return label, f"{text}: {trial.seen.detail}" if trial.seen.detail else text
+    return trial.result, f"{text}: {trial.seen.detail}" if trial.seen.detail else text
 
 
 def _difference(answer: Answer, difference: Difference) -> str:
@@ -88,11 +87,9 @@ def _difference(answer: Answer, difference: Difference) -> str:
 
 
 def _between(answer: Answer) -> str:
-    results = {trial.version: trial.result for trial in answer.tried}
-    words = {Result.CHANGED: "the failure changed"}
+    results = {trial.version: trial.result.words for trial in answer.tried}
     return ", ".join(
-        f"{version} ({words.get(results[version], results[version]) if version in results else 'not tried'})"
-        for version in sorted(answer.between, key=Version)
+        f"{version} ({results.get(version, 'not tried')})" for version in sorted(answer.between, key=Version)
     )
 
 
@@ -125,6 +122,7 @@ def trial_fields(trial: Trial) -> dict[str, Any]:
         "detail": trial.seen.detail,
         "python": trial.python or None,
         "packages": dict(trial.packages),
+        "log": str(trial.log),
     }
 
 
@@ -140,5 +138,5 @@ def fields(answer: Answer) -> dict[str, Any]:
         "between": list(answer.between) if answered else [],
         "differences": {each.package: {"good": each.good, "bad": each.bad} for each in answer.differences},
         "comparison": comparison(answer),
-        "tried": [{**trial_fields(trial), "purpose": trial.purpose, "log": str(trial.log)} for trial in answer.tried],
+        "tried": [{**trial_fields(trial), "purpose": trial.purpose} for trial in answer.tried],
     }

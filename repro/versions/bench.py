@@ -3,16 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+import datetime
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..errors import BadInput
 from .environments import Builder
-from .index import Release
+from .index import Index, Release
 from .journal import Journal
 from .probes import Probe
-from .resolve import Request
+from .resolve import Request, admitted, parse, pinned
 from .trial import Purpose, Result, Seen, Trial
 from .uv_tool import Uninstallable
+
+
+@dataclass(frozen=True)
+class Beside:
+    """What the user wants beside every release. A stack is no older than ``date``, that of the newest pin."""
+
+    requirements: tuple[str, ...]
+    date: datetime.date | None
+
+    @classmethod
+    def checked(cls, package: str, requirements: tuple[str, ...], index: Index) -> Beside:
+        parsed = [parse(text) for text in requirements]
+        if any(requirement.name == package for requirement in parsed):
+            raise BadInput(f"--with names {package}, which the search chooses. Leave it out.")
+        found = [(requirement, admitted(requirement, index)) for requirement in parsed]
+        dates = [releases[0].date for requirement, releases in found if pinned(requirement)]
+        return cls(requirements, max(filter(None, dates), default=None))
+
+    def request(self, release: Release, companions: Sequence[str]) -> Request:
+        """``companions`` are what the probe needs. Their pins do not move the date."""
+        date = max(release.date, self.date or release.date) if release.date else None
+        return Request((release.pin, *self.requirements, *companions), as_of=date)
 
 
 @dataclass(frozen=True)

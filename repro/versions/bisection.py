@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import datetime
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from packaging.utils import canonicalize_name
-
 from ..errors import BadInput, CannotRun
 from . import narrowing, pythons
-from .bench import Bench
+from .bench import Bench, Beside
 from .environments import Builder
 from .index import Release
 from .journal import journal
 from .probes import Probe
-from .resolve import Plan, Request, admitted, parse, pinned
+from .resolve import Plan, Request
 from .trial import Answer, Conclusion, Purpose, Result, Trial
 from .uv_tool import Uninstallable
 
 
 @dataclass(frozen=True)
 class Question:
-    """``others`` are installed beside every release. So are ``companions``, whose pins do not move the date."""
+    """``others`` are installed beside every release. So are ``companions``, which the probe needs."""
 
     package: str
     good: str
@@ -37,29 +34,20 @@ class Question:
 
 
 def bisect(question: Question, builder: Builder) -> Answer:
-    requirements = [parse(text) for text in question.others]
-    if any(requirement.name == canonicalize_name(question.package) for requirement in requirements):
-        raise BadInput(f"--with names {question.package}, which the search chooses. Leave it out.")
     good, bad = (builder.index.release(question.package, version) for version in (question.good, question.bad))
     if good.version == bad.version:
         raise BadInput(f"--good and --bad are both {good.version}. Give two different releases.")
-    pins = [admitted(requirement, builder.index)[0] for requirement in requirements if pinned(requirement)]
-    earliest = max((pin.date for pin in pins if pin.date), default=None)
-    sources = builder.index.sources
-    ends = sorted((good.pin, bad.pin))
-    identity = [ends, question.probe.identity, question.others, question.companions, sources.indexes, sources.links]
-    with journal(builder.cache, identity, builder.progress) as opened:
-        return _Search(question, Bench(builder, opened), good, bad, earliest).answer()
+    beside = Beside.checked(good.package, question.others, builder.index)
+    with journal(builder, [sorted((good.pin, bad.pin)), question.probe.identity, question.others]) as opened:
+        return _Search(question, Bench(builder, opened), good, bad, beside).answer()
 
 
 class _Search:
-    def __init__(
-        self, question: Question, bench: Bench, good: Release, bad: Release, earliest: datetime.date | None
-    ) -> None:
+    def __init__(self, question: Question, bench: Bench, good: Release, bad: Release, beside: Beside) -> None:
         self.question = question
         self.bench = bench
         self.progress = bench.builder.progress
-        self.earliest = earliest
+        self.beside = beside
         self.older, self.newer = sorted((good, bad), key=lambda release: release.version)
         inside = [
             release
@@ -170,13 +158,11 @@ class _Search:
             # The failure that is looked for is no hang, and this release may only be slow.
             trial = dataclasses.replace(trial, seen=dataclasses.replace(trial.seen, result=Result.CHANGED))
         self.tried.append(trial)
-        detail = f": {trial.seen.detail}" if trial.seen.detail else ""
-        self.progress(f"  {self.older.package} {trial.version} is {trial.result}{suffix}{detail}")
+        self.progress(f"  {self.older.package} {trial.version}{suffix}: {trial.seen}")
         return trial
 
     def _request(self, release: Release) -> Request:
-        date = max(filter(None, (release.date, self.earliest))) if release.date else None
-        return Request((release.pin, *self.question.others, *self.question.companions), as_of=date)
+        return self.beside.request(release, self.question.companions)
 
     def _like(self, place: int, trial: Trial) -> Request:
         """The release at ``place``, with the Python and the other packages of ``trial``."""

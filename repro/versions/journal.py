@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from .cache import Cache, Progress
+from .environments import Builder
 from .trial import Purpose, Result, Seen, Trial
 
 KEPT_SEARCHES = 50
@@ -48,9 +48,10 @@ class Journal:
 
 
 @contextlib.contextmanager
-def journal(cache: Cache, identity: object, progress: Progress) -> Iterator[Journal]:
+def journal(builder: Builder, identity: object) -> Iterator[Journal]:
     """``identity`` is all that the results depend on, as JSON. The journal is finished if the block does not raise."""
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    cache, progress, sources = builder.cache, builder.progress, builder.index.sources
+    key = hashlib.sha256(json.dumps([identity, sources.indexes, sources.links]).encode()).hexdigest()[:16]
     with cache.lock(key, fcntl.LOCK_EX, lambda: progress("waiting for another command that runs the same search")):
         folder = cache.search_folder(key)
         folder.mkdir(parents=True, exist_ok=True)

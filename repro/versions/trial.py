@@ -17,6 +17,10 @@ class Result(Word):
     SKIPPED = "skipped"  # it will not install or import, or the command exited 125
     UNSUPPORTED = "unsupported"  # the release lacks a feature that the bug needs
 
+    @property
+    def words(self) -> str:
+        return "the failure changed" if self is Result.CHANGED else self.value
+
 
 class Purpose(Word):
     SEARCH = "search"
@@ -32,6 +36,9 @@ class Seen:
     detail: str = ""
     timed_out: bool = False
     unimportable: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.result.words} ({self.detail})" if self.detail else self.result.words
 
 
 @dataclass(frozen=True)
@@ -97,3 +104,27 @@ class Answer:
         good, bad = ({"python": trial.python, **trial.packages} for trial in (self.good, self.bad))
         names = sorted((good.keys() | bad.keys()) - {self.package}, key=lambda name: (name != "python", name))
         return [Difference(name, good.get(name), bad.get(name)) for name in names if good.get(name) != bad.get(name)]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One bug on one release. ``affected`` is what the catalogue says of that stack, if there was one."""
+
+    bug: str
+    trial: Trial
+    affected: bool | None
+
+    @property
+    def surprising(self) -> bool:
+        """A run that was skipped or unsupported says nothing, for or against."""
+        if self.affected:
+            return self.trial.result in (Result.GOOD, Result.CHANGED)
+        return self.trial.result is Result.BAD
+
+
+@dataclass(frozen=True)
+class History:
+    """``sightings`` has every bug on every release, the oldest release first."""
+
+    package: str
+    sightings: tuple[Sighting, ...]

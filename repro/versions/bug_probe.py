@@ -1,0 +1,57 @@
+"""A catalogue bug as the question that a search asks of each environment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from ..catalogue import Bug
+from ..errors import CannotRun
+from ..outcome import Verdict
+from ..reproduce import reproduce, requirements
+from .cache import Stack
+from .probes import brief, import_failure, last_error, stop_if_disk_full
+from .resolve import parse
+from .trial import Result, Seen
+
+_RESULTS = {Verdict.MATCH: Result.GOOD, Verdict.UNSUPPORTED: Result.UNSUPPORTED, Verdict.INCONCLUSIVE: Result.SKIPPED}
+
+
+@dataclass(frozen=True)
+class BugProbe:
+    """Bad is the bug's own signature and nothing else. Good is a ``match`` against one device."""
+
+    bug: Bug
+    timeout: float
+    specific: bool = True
+
+    @property
+    def identity(self) -> object:
+        return [self.bug.id, self.timeout]
+
+    def companions(self, package: str, others: Sequence[str]) -> tuple[str, ...]:
+        """What the reproduction needs besides ``package`` and the requirements that the user gave."""
+        given: set[str] = {canonicalize_name(package), *(parse(text).name for text in others)}
+        if "pytorch-lightning" in given:
+            given.add("lightning")  # a script would prefer it to the release under test
+        return tuple(text for text in requirements(self.bug) if parse(text).name not in given)
+
+    def run(self, stack: Stack, package: str, log: Path) -> Seen:
+        try:
+            found = reproduce(self.bug, python=stack.interpreter, timeout=self.timeout, first_variant_only=True)
+        except CannotRun as error:
+            log.write_text(f"{error}\n", errors="replace")
+            stop_if_disk_full(str(error), log)
+            return Seen(Result.SKIPPED, f"does not import: {last_error(str(error))}", unimportable=True)
+        attempt = found.attempt
+        detail = brief(f"{attempt.verdict}: {attempt.reason}" if attempt.reason else attempt.verdict)
+        result = Result.BAD if found.bug == self.bug.id else _RESULTS.get(attempt.verdict, Result.CHANGED)
+        # Asked only now, because a script may have to prepare its own imports, as Bagua's does.
+        skip = import_failure(stack, package, log) if result is Result.CHANGED else None
+        log.write_text(f"{found.log}\n{attempt.verdict} {attempt.reason}\n", errors="replace")
+        if result is Result.CHANGED:
+            stop_if_disk_full(found.log, log)
+        return skip or Seen(result, detail)
