@@ -133,7 +133,8 @@ def reference(model: Any, variant: str, device: Any) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for start in list(range(0, len(batches), accumulate)) * EPOCHS:
         optimizer.zero_grad()
-        sum(mse_loss(model(x), y) / accumulate for x, y in batches[start : start + accumulate]).backward()
+        losses = [mse_loss(model(x), y) for x, y in batches[start : start + accumulate]]
+        (torch.stack(losses).sum() / accumulate).backward()
         optimizer.step()
 
 

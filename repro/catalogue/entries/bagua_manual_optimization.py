@@ -11,7 +11,12 @@ BUG = Bug(
     advice="Upgrade to pytorch-lightning 1.8.1.",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/12534",),
     affected=(Affected("pytorch-lightning", ">=1.6,<1.8.1"),),
-    signatures=(r"AttributeError: can't set attribute(?! ')", r"can't set attribute 'require_backward_grad_sync'"),
+    # Python names the attribute from 3.10, and rewords the error from 3.11.
+    signatures=(
+        r"AttributeError: can't set attribute(?! ')",
+        r"can't set attribute 'require_backward_grad_sync'",
+        r"property 'require_backward_grad_sync' of .* has no setter",
+    ),
     clues=(r"bagua", r"require_backward_grad_sync"),
     fix=Fix(
         summary="overrides the strategy, so that the flag reaches Bagua's inner wrapper",

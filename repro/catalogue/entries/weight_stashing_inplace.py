@@ -12,7 +12,7 @@ BUG = Bug(
     "PipeDream's weight stashing. This is pipeline parallelism, and needs no DDP.",
     advice="Run each forward on its own copy of the weights. Do not swap them with p.data = stash, which silences "
     "the error and gives wrong gradients, and do not remove torch's version check.",
-    links=("https://github.com/hku-systems/vpipe/issues/3", "https://github.com/msr-fiddle/pipedream/issues/52"),
+    links=("https://github.com/hku-systems/vpipe/issues/3",),
     affected=(Affected("torch", ">=1.5"),),
     signatures=(r"variables needed for gradient computation has been modified by an inplace operation",),
     clues=(r"weight_stash", r"pipelin", r"output 0 of (TBackward|AsStrided)"),
