@@ -46,8 +46,10 @@ def _headline(answer: Answer) -> str:
         case Conclusion.RANGE:
             return (
                 f"a range: it was {'broken' if broke else 'fixed'} after {package} {older}, and by {newer}. "
-                "The releases between were skipped, or failed in another way."
+                "The releases between were skipped, or the failure changed in them."
             )
+        case Conclusion.FAILURE_CHANGED if answer.between:
+            return f"a range: the failure changed after {package} {older}, and by {newer}. It is seen in {bad}."
         case Conclusion.FAILURE_CHANGED if broke:
             return f"first seen in {package} {bad}, where the failure changed: {good} fails in another way"
         case Conclusion.FAILURE_CHANGED:
@@ -62,7 +64,7 @@ def _headline(answer: Answer) -> str:
         case Conclusion.NO_BAD_RELEASE if answer.good.result is answer.bad.result is Result.GOOD:
             return f"no boundary: the ends do not differ. {package} {older} and {newer} are both good."
         case Conclusion.NO_BAD_RELEASE:
-            return f"no boundary: the ends do not differ. Neither {package} {older} nor {newer} shows this failure."
+            return f"no boundary: the ends do not differ. Neither {package} {older} nor {newer} shows that failure."
         case Conclusion.SWAPPED:
             return f"no boundary: {package} {good} is bad and {bad} is not. Swap --good and --bad."
         case Conclusion.FLAKY:
@@ -77,7 +79,7 @@ def _headline(answer: Answer) -> str:
 
 def _side(trial: Trial) -> tuple[str, str]:
     text = f"{trial.version} ({trial.date or 'no date in the index'})"
-    return trial.result, f"{text}: {trial.seen.detail}" if trial.seen.detail else text
+    return trial.result.words, f"{text}: {trial.seen.detail}" if trial.seen.detail else text
 
 
 def _difference(answer: Answer, difference: Difference) -> str:
@@ -95,7 +97,8 @@ def _between(answer: Answer) -> str:
 
 def text(answer: Answer) -> str:
     rows = [] if answer.conclusion is Conclusion.FLAKY else [_side(trial) for trial in _in_order(answer)]
-    if answer.conclusion.answered or answer.conclusion is Conclusion.OTHER_PACKAGES:
+    searched = any(trial.purpose is Purpose.CONFIRMATION for trial in answer.tried)
+    if searched and answer.conclusion is not Conclusion.FLAKY:
         rows += [
             ("between", _between(answer)),
             ("yanked, not tried", ", ".join(answer.passed_over)),

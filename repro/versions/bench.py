@@ -13,7 +13,7 @@ from .index import Index, Release
 from .journal import Journal
 from .probes import Probe
 from .resolve import Request, admitted, parse, pinned
-from .trial import Purpose, Result, Seen, Trial
+from .trial import Mishap, Purpose, Result, Seen, Trial
 from .uv_tool import Uninstallable
 
 
@@ -62,6 +62,6 @@ class Bench:
                 trial = dataclasses.replace(unbuilt, seen=Seen(Result.SKIPPED, str(error)))
                 continue
             trial = dataclasses.replace(unbuilt, seen=seen, python=stack.python, packages=stack.packages)
-            if not seen.unimportable:
+            if seen.mishap is not Mishap.MISSING_MODULE:
                 break
         return trial

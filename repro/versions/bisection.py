@@ -67,22 +67,27 @@ class _Search:
         )
         if self.bench.journal.earlier:
             self.progress("resuming an interrupted search")
-        for end, name in ((last, "--bad"), (0, "--good")):
-            trial = self._try(end, f"checking the {name} end")
-            if trial.result is Result.SKIPPED:
-                raise CannotRun(
-                    f"cannot test the {name} end, {self.row[end].pin}: {trial.seen.detail.rstrip('.')}. "
-                    f"A search needs both ends. The log is {trial.log}"
-                )
+        for end, flag in ((last, "--bad"), (0, "--good")):
+            if self._try(end, f"checking the {flag} end").result is Result.SKIPPED:
+                raise self._untestable(end, flag)
         good, bad = self.trials[0].result, self.trials[last].result
+        if bad is Result.UNSUPPORTED and good is not Result.BAD:
+            raise self._untestable(last, "--bad")
         if bad is not Result.BAD:
             return self._conclude(Conclusion.SWAPPED if good is Result.BAD else Conclusion.NO_BAD_RELEASE, 0, last)
         if good is Result.BAD:
             return self._conclude(Conclusion.NO_GOOD_RELEASE, 0, last)
-        while (place := narrowing.following(self._results())) is not None:
-            steps = narrowing.steps_left(self._results())
+        while (place := narrowing.following(self._results(), self._doubtful())) is not None:
+            steps = narrowing.steps_left(self._results(), self._doubtful())
             self._try(place, f"about {steps} {'step' if steps == 1 else 'steps'} left")
         return self._verify(*narrowing.bounds(self._results()))
+
+    def _untestable(self, end: int, flag: str) -> CannotRun:
+        trial = self.trials[end]
+        return CannotRun(
+            f"cannot test the {flag} end, {self.row[end].pin}: {trial.seen.detail.rstrip('.')}.\n"
+            f"A search needs both ends: mend that, or give another release as {flag}. The log is {trial.log}"
+        )
 
     def _verify(self, good: int, bad: int) -> Answer:
         """A wrong result anywhere in the search ends up on the boundary, so only those two are run again."""
@@ -134,6 +139,15 @@ class _Search:
     def _results(self) -> Mapping[int, Result]:
         return {place: trial.result for place, trial in self.trials.items()}
 
+    def _doubtful(self) -> list[int]:
+        """The releases that fail in a third way, like neither end. Bad ones may lie behind them."""
+        known = (Result.CHANGED, self.trials[0].seen.error, self.trials[0].seen.mishap)
+        return [
+            place
+            for place, trial in self.trials.items()
+            if trial.result is Result.CHANGED and (self.trials[0].result, trial.seen.error, trial.seen.mishap) != known
+        ]
+
     def _try(self, place: int, note: str) -> Trial:
         name = str(self.row[place].version)
         trial = self.bench.journal.earlier.get(name)
@@ -154,8 +168,8 @@ class _Search:
 
     def _note(self, place: int, trial: Trial, suffix: str = "") -> Trial:
         bad_end = self.trials.get(len(self.row) - 1)
-        if trial.seen.timed_out and not self.question.probe.specific and bad_end and not bad_end.seen.timed_out:
-            # The failure that is looked for is no hang, and this release may only be slow.
+        if trial.result is Result.BAD and bad_end and trial.seen.mishap not in (None, bad_end.seen.mishap):
+            # The bad end does not fail like this. The release may only be slow, or lack a dependency.
             trial = dataclasses.replace(trial, seen=dataclasses.replace(trial.seen, result=Result.CHANGED))
         self.tried.append(trial)
         self.progress(f"  {self.older.package} {trial.version}{suffix}: {trial.seen}")

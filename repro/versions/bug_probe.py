@@ -13,9 +13,9 @@ from ..errors import CannotRun
 from ..outcome import Verdict
 from ..reproduce import reproduce, requirements
 from .cache import Stack
-from .probes import brief, import_failure, last_error, stop_if_disk_full
+from .probes import brief, failure, import_failure, last_error, stop_if_disk_full
 from .resolve import parse
-from .trial import Result, Seen
+from .trial import Mishap, Result, Seen
 
 _RESULTS = {Verdict.MATCH: Result.GOOD, Verdict.UNSUPPORTED: Result.UNSUPPORTED, Verdict.INCONCLUSIVE: Result.SKIPPED}
 
@@ -26,7 +26,6 @@ class BugProbe:
 
     bug: Bug
     timeout: float
-    specific: bool = True
 
     @property
     def identity(self) -> object:
@@ -45,13 +44,14 @@ class BugProbe:
         except CannotRun as error:
             log.write_text(f"{error}\n", errors="replace")
             stop_if_disk_full(str(error), log)
-            return Seen(Result.SKIPPED, f"does not import: {last_error(str(error))}", unimportable=True)
+            return Seen(Result.SKIPPED, f"does not import: {last_error(str(error))}", mishap=Mishap.MISSING_MODULE)
         attempt = found.attempt
         detail = brief(f"{attempt.verdict}: {attempt.reason}" if attempt.reason else attempt.verdict)
         result = Result.BAD if found.bug == self.bug.id else _RESULTS.get(attempt.verdict, Result.CHANGED)
         # Asked only now, because a script may have to prepare its own imports, as Bagua's does.
         skip = import_failure(stack, package, log) if result is Result.CHANGED else None
         log.write_text(f"{found.log}\n{attempt.verdict} {attempt.reason}\n", errors="replace")
-        if result is Result.CHANGED:
-            stop_if_disk_full(found.log, log)
-        return skip or Seen(result, detail)
+        if result is not Result.CHANGED:
+            return Seen(result, detail)
+        stop_if_disk_full(found.log, log)
+        return skip or failure(result, detail, stack, package)

@@ -20,7 +20,7 @@ from pathlib import Path
 import platformdirs
 
 from ..errors import BadInput, CannotRun
-from .uv_tool import uv
+from .uv_tool import Uninstallable, cause, uv
 
 GB = 10**9
 DEFAULT_LIMIT_GB = 30
@@ -187,8 +187,10 @@ class Cache:
 
     def _clean_downloads(self, packages: Iterable[str] = ()) -> None:
         # An environment's files are hard links into the downloads: space is freed only when both are gone.
-        if self.downloads.exists():
+        try:
             uv("cache", "clean", "--cache-dir", self.downloads, *packages)
+        except Uninstallable as error:  # no release is to blame for this
+            raise CannotRun(f"cannot clean {self.downloads}; remove it by hand. {cause(str(error))}") from None
 
     def _free(self) -> int:
         return shutil.disk_usage(self.root).free

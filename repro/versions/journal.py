@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .environments import Builder
-from .trial import Purpose, Result, Seen, Trial
+from .trial import Mishap, Purpose, Result, Seen, Trial
 
 KEPT_SEARCHES = 50
 
@@ -43,7 +43,9 @@ class Journal:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 name, fields = json.loads(line)
                 fields["date"] = fields["date"] and datetime.date.fromisoformat(fields["date"])
-                fields["seen"] = Seen(**{**fields["seen"], "result": Result(fields["seen"]["result"])})
+                seen = fields["seen"]
+                mishap = seen["mishap"] and Mishap(seen["mishap"])
+                fields["seen"] = Seen(Result(seen["result"]), seen["detail"], seen["error"], mishap)
                 yield name, Trial(**{**fields, "purpose": Purpose(fields["purpose"]), "log": Path(fields["log"])})
 
 

@@ -17,7 +17,7 @@ from ..errors import BadInput, CannotRun
 from . import process
 from .cache import Stack
 from .environments import activated
-from .trial import Result, Seen
+from .trial import Mishap, Result, Seen
 
 SKIP_STATUS = 125
 IMPORT_TIMEOUT = 300  # the first import of torch compiles it
@@ -43,10 +43,6 @@ class Probe(Protocol):
     @property
     def identity(self) -> object:
         """All that its results depend on, as JSON."""
-
-    @property
-    def specific(self) -> bool:
-        """Whether it tells the failure that is looked for from others."""
 
     def run(self, stack: Stack, package: str, log: Path) -> Seen: ...
 
@@ -89,11 +85,20 @@ def import_failure(stack: Stack, package: str, log: Path) -> Seen | None:
     if status != 0:
         stop_if_disk_full(output, log)
         why = last_error(output) or _ending(status, IMPORT_TIMEOUT)
-        return Seen(Result.SKIPPED, f"does not import: {why}", unimportable=True)
+        return Seen(Result.SKIPPED, f"does not import: {why}", mishap=Mishap.MISSING_MODULE)
     found = re.search(r"^imported from (/.*)$", output, re.MULTILINE)
     if found and not Path(found[1]).resolve().is_relative_to(stack.folder.resolve()):
         raise BadInput(f"{found[1]} hides the release of {package} that is under test. Take it off PYTHONPATH.")
     return None
+
+
+def failure(result: Result, detail: str, stack: Stack, package: str) -> Seen:
+    """A late import of a missing dependency is no change of the failure: the release never got that far."""
+    missing = re.search(r"No module named '(\w+)", detail)
+    if missing and missing[1] not in _modules(stack, package):
+        return Seen(Result.SKIPPED if result is Result.CHANGED else result, detail, mishap=Mishap.MISSING_MODULE)
+    error = _ERROR_LINE.search(detail)
+    return Seen(result, detail, error[0].rstrip(": ") if error else "")
 
 
 def _ending(status: int | None, timeout: float) -> str:
@@ -116,10 +121,6 @@ class CommandProbe:
         digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.stat().st_size < 10**7]
         return [list(self.command), self.match and self.match.pattern, self.timeout, os.getcwd(), digests]
 
-    @property
-    def specific(self) -> bool:
-        return self.match is not None
-
     def run(self, stack: Stack, package: str, log: Path) -> Seen:
         if skip := import_failure(stack, package, log):
             return skip
@@ -137,11 +138,13 @@ class CommandProbe:
         matched = self.match.search(output) if self.match else None
         if matched:
             line = output[output.rfind("\n", 0, matched.start()) + 1 :].partition("\n")[0]
-            return Seen(Result.BAD, f"{ending}: {brief(line)}", status is None)
+            return Seen(Result.BAD, f"{ending}: {brief(line)}")
         stop_if_disk_full(output, log)
-        error = last_error(output) if status is not None else ""
-        detail = f"{ending}: {error}" if error else ending
-        return Seen(Result.CHANGED if self.match else Result.BAD, detail, status is None)
+        result = Result.CHANGED if self.match else Result.BAD
+        if status is None:
+            return Seen(result, ending, mishap=Mishap.TIMEOUT)
+        error = last_error(output)
+        return failure(result, f"{ending}: {error}" if error else ending, stack, package)
 
     def _outside(self, stack: Stack, path: str) -> str:
         """Why the command would not run in this environment. The user's own pytest would test the user's own stack."""

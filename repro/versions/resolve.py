@@ -99,6 +99,12 @@ def _by(date: datetime.date | None, releases: Sequence[Release]) -> list[Release
     return [release for release in releases if not (date and release.date and release.date > date)]
 
 
+def _seeds(python: Python, date: datetime.date | None, index: Index) -> list[Requirement]:
+    """Before 3.12 every venv had setuptools, and torch 2.1, for one, uses it without saying so."""
+    seeded = python.version.minor < 12 and any(map(python.has_wheel, _by(date, index.releases("setuptools"))))
+    return [Requirement("setuptools")] if seeded else []
+
+
 def resolve(request: Request, index: Index, downloads: Path) -> Plan:
     """Raises ``Uninstallable`` if the requirements resolve on no installed Python."""
     requirements = [parse(text) for text in request.requirements]
@@ -128,7 +134,7 @@ def resolve(request: Request, index: Index, downloads: Path) -> Plan:
         wheels = [f"--only-binary={each[0].package}" for each in needs if any(map(python.has_wheel, each))]
         resolution = _Resolution(index, downloads, python, date, set(exempt), wheels if sources else ["--no-build"])
         try:
-            return resolution.plan(title, requirements, request)
+            return resolution.plan(title, [*requirements, *_seeds(python, date, index)], request)
         except Uninstallable as error:
             if sources and not failure:
                 failure = f"on Python {python.name}. {cause(str(error))}"

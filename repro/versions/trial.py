@@ -22,6 +22,13 @@ class Result(Word):
         return "the failure changed" if self is Result.CHANGED else self.value
 
 
+class Mishap(Word):
+    """A failure that may be the environment's fault, and not the release's."""
+
+    TIMEOUT = "timeout"
+    MISSING_MODULE = "missing_module"  # a dependency is absent or does not import
+
+
 class Purpose(Word):
     SEARCH = "search"
     CONFIRMATION = "confirmation"
@@ -30,12 +37,12 @@ class Purpose(Word):
 
 @dataclass(frozen=True)
 class Seen:
-    """What a test made of one environment."""
+    """What a probe made of one environment. ``error`` is the type of the exception, if one was seen."""
 
     result: Result
     detail: str = ""
-    timed_out: bool = False
-    unimportable: bool = False
+    error: str = ""
+    mishap: Mishap | None = None
 
     def __str__(self) -> str:
         return f"{self.result.words} ({self.detail})" if self.detail else self.result.words

@@ -22,7 +22,10 @@ _UNREACHABLE = re.compile(
     r"error sending request|Request failed after|HTTP status server error|network timeout|error decoding response body"
     r"|Network connectivity is disabled|\b(401 Unauthorized|403 Forbidden|429 Too Many Requests)"
 )
-_MACHINE = re.compile(r"Failed to parse: `[^`]*\.toml`|Failed to (initialize cache|write to the \w+ cache)")
+_MACHINE = re.compile(
+    r"Failed to parse: `[^`]*\.toml`|Failed to (initialize cache|write to the \w+ cache)|when waiting for lock"
+    r"|(Permission denied|Read-only file system|Too many open files|Cannot allocate memory) \(os error"
+)
 
 
 class Uninstallable(CannotRun):

@@ -21,6 +21,8 @@ CODE = {
     "b": BAD,
     "o": OTHER,
     "i": "import no_such_module",
+    "t": "def work(): raise TypeError('a third thing')",
+    "m": "def work(): import undeclared",
     "s": "def work(): raise SystemExit(125)",
     "h": "import time\ndef work(): time.sleep(600)",
 }
@@ -121,9 +123,27 @@ def test_match_reports_where_the_failure_changed(publish, search):
     assert "fixed" not in ran.out
 
 
+def test_skips_where_the_failure_changed_give_a_range(publish, search):
+    publish("bio")
+    ran = search("1.2", "1.0", "--match", "the bug")
+    assert "a range: the failure changed after toy 1.0, and by 1.2" in ran.out
+    assert ran.json["between"] == ["1.1"]
+
+
 def test_another_failure_among_bad_releases_is_not_taken_for_the_boundary(publish, search):
     publish("gbobb")
     assert ends(search("1.0", "1.4", "--match", "the bug")) == (0, "boundary", "1.0", "1.1")
+
+
+def test_a_third_failure_is_not_taken_for_the_one_at_the_good_end(publish, search):
+    publish("bbtbo")
+    assert ends(search("1.4", "1.0", "--match", "the bug")) == (0, "failure_changed", "1.4", "1.3")
+
+
+@pytest.mark.parametrize("options", [(), ("--match", "the bug")])
+def test_a_dependency_that_is_missed_late_makes_no_boundary(publish, search, options):
+    publish("ggmgb")
+    assert ends(search("1.0", "1.4", *options)) == (0, "boundary", "1.3", "1.4")
 
 
 def test_a_bad_end_that_does_not_match_gives_no_boundary(publish, search):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from repro.errors import BadInput, CannotRun
-from repro.versions import cache
+from repro.versions import cache, pythons
 from repro.versions.environments import stack
 from repro.versions.index import Index
 
@@ -64,6 +64,15 @@ def test_a_companion_is_held_at_our_version_only_if_that_fits_the_date(dated):
     assert built(["late==1"], "psutil", companions=["psutil"]) == [version("psutil")]
     assert built(["toy==1"], "psutil", companions=["psutil", "late"]) == ["0.1"]
     assert built(["psutil==999"], "psutil", companions=["psutil"]) == ["999"]
+
+
+def test_setuptools_is_there_as_in_a_venv_of_that_python_and_date(dated):
+    old = [python.name for python in pythons.installed() if python.version.minor < 12]
+    if not old:
+        pytest.skip("needs an installed Python before 3.12")
+    dated.publish("setuptools", "1", date="2025-01-01")
+    dated.publish("setuptools", "2", date="2025-06-01")
+    assert built(["toy==1"], "setuptools", python=old[0]) == ["1"]
 
 
 def test_the_same_packages_share_one_environment_apart_from_ours(dated):
