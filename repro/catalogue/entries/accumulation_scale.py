@@ -1,0 +1,15 @@
+from ...outcome import Verdict
+from ..entry import Bug
+
+BUG = Bug(
+    id="accumulation-scale",
+    title="an accumulated loss is divided by the micro-batch count twice, or never",
+    symptom=Verdict.MISMATCH,
+    cause="Lightning and accelerate divide the loss by the number of micro-batches. The HF Trainer does not if it "
+    "believes that the loss was divided by num_items_in_batch.",
+    trigger="Accumulation with a compute_loss that returns a plain mean, or with a division of your own on top of the "
+    "framework's.",
+    advice="In the HF Trainer, sum the loss and divide it by num_items_in_batch, or set loss_is_scaled_for_ga = False "
+    "(model_accepts_loss_kwargs on older releases). Elsewhere, remove your own division.",
+    links=("https://github.com/huggingface/transformers/issues/47688",),
+)

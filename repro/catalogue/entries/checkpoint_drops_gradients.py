@@ -1,0 +1,15 @@
+from ...outcome import Verdict
+from ..entry import Bug
+
+BUG = Bug(
+    id="checkpoint-drops-gradients",
+    title="a reentrant checkpoint with frozen inputs trains nothing inside it",
+    symptom=Verdict.MISMATCH,
+    cause="A reentrant checkpoint joins the autograd graph only through its inputs. If none requires a gradient, its "
+    "backward never runs.",
+    trigger="Reentrant checkpointing behind frozen layers, as in adapter fine-tuning. find_unused_parameters=True "
+    "hides the crash that would show it.",
+    advice="Pass use_reentrant=False to checkpoint(). With transformers, model.enable_input_require_grads() also "
+    "works.",
+    links=("https://github.com/huggingface/transformers/issues/21381",),
+)

@@ -1,0 +1,21 @@
+from ...outcome import Verdict
+from ..entry import Bug
+
+BUG = Bug(
+    id="collective-mismatch",
+    title="ranks call different collectives",
+    symptom=Verdict.HANG,
+    cause="A collective returns only when every rank has called it, in the same order and with tensors of the same "
+    "size.",
+    trigger="A collective, a synced log call or a save under a condition that holds on some ranks only. A rank that is "
+    "stuck or very slow looks the same to the others.",
+    advice="Call each collective on every rank: move it out of `if rank == 0`, and all-reduce any value that decides "
+    "whether it runs.",
+    signatures=(
+        r"Timed out waiting \d+ms for (recv|send) operation",
+        r"Watchdog caught collective operation timeout",
+        r"op\.preamble\.length <= op\.nbytes",
+        r"Detected mismatch between collectives on ranks",
+        r"failed to pass monitoredBarrier",
+    ),
+)

@@ -1,0 +1,16 @@
+from ...outcome import Verdict
+from ..entry import Bug
+from . import collective_mismatch
+
+BUG = Bug(
+    id="forward-on-one-rank",
+    title="one rank evaluates through the DDP wrapper",
+    symptom=Verdict.HANG,
+    cause="The wrapper's forward broadcasts the model's buffers, even under no_grad. The other ranks never join that "
+    "broadcast.",
+    trigger="A forward through DDP on some ranks only, of a model that has buffers, such as BatchNorm's.",
+    advice="Evaluate with the inner module, model.module(x), or evaluate on every rank.",
+    links=("https://github.com/pytorch/pytorch/issues/54059",),
+    signatures=collective_mismatch.BUG.signatures,
+    clues=(r"_sync_(module_)?buffers", r"_broadcast_coalesced|OpType=BROADCAST"),
+)

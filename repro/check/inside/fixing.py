@@ -1,0 +1,55 @@
+"""Applies the fixes that were asked for, and has each rank say so."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Callable
+
+import torch
+
+from ... import fixes
+from ...errors import CannotRun
+from ...training.recorder import Patches
+
+
+class Fixing:
+    """Waits for the first module or process group.
+
+    The end of ``import torch`` is too early: it may be in the middle of importing Lightning, which a fix needs.
+    """
+
+    def __init__(self, ids: list[str]) -> None:
+        self._ids = ids
+        self._applied = False
+        self._announced = 0
+
+    def install(self) -> None:
+        patches = Patches()
+        patches.around(torch.nn.Module, "__init__", self._build_module)
+        if torch.distributed.is_available():
+            patches.around(torch.distributed, "init_process_group", self._join)
+
+    def _build_module(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if not self._applied:
+            self._activate(os.environ.get("RANK") or os.environ.get("LOCAL_RANK"))
+        original(*args, **kwargs)
+
+    def _join(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._activate(str(torch.distributed.get_rank()))
+        return result
+
+    def _activate(self, rank: str | None) -> None:
+        if not self._applied:
+            self._applied = True
+            try:
+                fixes.apply(*self._ids)
+            except CannotRun as error:
+                sys.stderr.write(f"ddp-repro: {error}\n")
+                sys.exit(error.exit_status)
+        if self._announced != os.getpid():  # a forked rank inherits the fixes, and speaks for itself
+            self._announced = os.getpid()
+            who = f"rank {rank}" if rank else f"process {os.getpid()}"
+            sys.stderr.write("".join(f"ddp-repro: fix {name} is active in {who}\n" for name in self._ids))
+            sys.stderr.flush()

@@ -1,0 +1,87 @@
+"""Follows values that autograd has lost, to see whether they still reach the loss.
+
+A gathered tensor may only be logged, and a layer's output may be thrown away: neither is a fault. So such a tensor
+is marked, by changing its class, and the mark passes to what is computed from it. Where a marked value without a
+gradient enters the autograd graph, the mark ends, and a hook tells whether a backward comes through.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+
+from .sketch import tensors_in
+
+_MARK = "_ddp_repro_origin"
+# These take only a shape or a type from their argument.
+_IGNORES_VALUES = ("_like", "new_", "_as")
+
+
+@dataclass
+class Origin:
+    """``entered`` is given the operands that have a gradient, and returns what to call if a backward gets there."""
+
+    entered: Callable[[list[Any]], Callable[[], None] | None]
+    ends_at_detach: bool
+    live: bool = True
+
+
+def _unmark(tensor: Any) -> Origin | None:
+    tensor.__class__ = torch.Tensor
+    origin: Origin | None = tensor.__dict__.pop(_MARK, None)
+    return origin
+
+
+def mark(value: Any, origin: Origin) -> None:
+    for tensor in tensors_in(value):
+        if type(tensor) is torch.Tensor and tensor.is_floating_point():
+            tensor.__dict__[_MARK] = origin
+            tensor.__class__ = _Marked
+
+
+def _operands(values: Any) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _operands(value)
+    return found
+
+
+class _Marked(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = _operands([*args, *(kwargs or {}).values()])
+        origins = [(tensor, _unmark(tensor)) for tensor in operands if type(tensor) is cls]
+        live = [(tensor, origin) for tensor, origin in origins if origin and origin.live]
+        lost = [origin for tensor, origin in live if not tensor.requires_grad]
+        attached = [tensor for tensor in operands if tensor.requires_grad] if lost else []
+        try:
+            if len(origins) or not hasattr(torch._C, "DisableTorchFunctionSubclass"):
+                result = function(*args, **(kwargs or {}))
+            else:  # the marked argument is in a container that we do not search
+                with torch._C.DisableTorchFunctionSubclass():
+                    result = function(*args, **(kwargs or {}))
+            name = getattr(function, "__name__", "")
+            outputs = _operands([args[0] if name == "__setitem__" else result])
+            if live and outputs and not any(part in name for part in _IGNORES_VALUES):
+                _pass_on(outputs, live[0][1], lost, attached, name)
+            return result
+        finally:
+            for tensor, origin in live:
+                if not (lost and attached and tensor.requires_grad and origin in lost):
+                    mark(tensor, origin)
+
+
+def _pass_on(outputs: list[Any], origin: Origin, lost: list[Origin], attached: list[Any], name: str) -> None:
+    entering = [output for output in outputs if attached and output.grad_fn is not None]
+    if entering:
+        for source in {id(source): source for source in lost}.values():
+            reached = source.entered(attached)
+            for output in entering if reached else ():
+                output.register_hook(lambda gradient, reached=reached: reached())
+    elif not (origin.ends_at_detach and name == "detach"):
+        mark(outputs, origin)

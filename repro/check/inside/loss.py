@@ -1,0 +1,144 @@
+"""Reads from the autograd graph how much each sample or token weighs in a loss.
+
+A loss is a sum of terms, and a term is a sum or a mean over items. The gradient that reaches a term's reduction,
+over its count, is the weight of one item, however the script spelt the arithmetic.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import Any
+
+import torch
+
+from . import places
+
+_KEEPS_VALUES = {
+    "ToCopy", "Clone", "View", "Reshape", "ReshapeAlias", "UnsafeView", "Squeeze", "Unsqueeze", "Alias", "Neg",
+    "Expand", "NanToNum", "Copys", "Warn", "WarnNotImplemented", "Rsub",
+}  # fmt: skip
+_BRANCHES = {"Add", "Sub", "Where"}
+_MEAN = 1  # at::Reduction
+_MOST_TERMS = 256
+
+
+def _kind(node: Any) -> str:
+    return re.sub(r"Backward\d*", "", node.name().rpartition("::")[2])
+
+
+def _inputs(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _constant(node: Any) -> Any:
+    """What a node multiplies its one differentiable input by, or ``None``."""
+    kind, edges = _kind(node), node.next_functions
+    if kind not in ("Mul", "Div") or len(_inputs(node)) != 1 or (kind == "Div" and edges[0][0] is None):
+        return None
+    value = torch.as_tensor(node._saved_other if edges[0][0] is not None else node._saved_self).detach().double()
+    return value if kind == "Mul" else 1 / value
+
+
+def _size(node: Any) -> int:
+    sizes = getattr(node, "_saved_self_sym_sizes", None)
+    if sizes is None:
+        sizes = getattr(node, "_saved_self_sizes", None)
+    return math.prod(node._saved_self.shape if sizes is None else sizes)
+
+
+def _reduction(node: Any) -> tuple[bool, float] | None:
+    """Whether the node takes a mean, and over how many items. ``None`` if it is no reduction."""
+    kind = _kind(node)
+    if kind in ("Sum", "Mean", "Nansum"):
+        return kind == "Mean", _size(node)
+    if kind == "Dot" and len(_inputs(node)) == 1:
+        return False, 0
+    if getattr(node, "_saved_reduction", 0):
+        count = float(node._saved_total_weight) if kind.startswith("NllLoss") else _size(node)
+        return node._saved_reduction == _MEAN, count
+    return None
+
+
+def _factor_inside(node: Any) -> float:
+    """A normaliser that was applied before the reduction, as in ``(losses * mask / mask.sum()).sum()``."""
+    factor = 1.0
+    while len(_inputs(node)) == 1:
+        node = _inputs(node)[0][0]
+        constant = _constant(node)
+        if constant is None and _kind(node) not in _KEEPS_VALUES:
+            break
+        if constant is not None:
+            kept = constant[constant != 0]
+            mask = 1 < kept.numel() < constant.numel() and bool((kept == kept[0]).all())
+            if kept.numel() and (mask or not constant.dim()):
+                factor *= abs(float(kept[0]))
+    return factor
+
+
+def _location(node: Any) -> str | None:
+    """Anomaly mode leaves on each node the stack that made it."""
+    found = (re.match(r'\s*File "(.*)", line (\d+)', text) for text in reversed(node.metadata.get("traceback_", ())))
+    return places.choose((match.group(1), int(match.group(2))) for match in found if match)
+
+
+class Loss:
+    """Built before a backward; ``terms`` are complete after it."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self.terms: list[dict[str, Any]] = []
+        self.factors: list[float] = []  # the constants that multiply the whole loss, outermost first
+        self.constants: list[float] = []  # those, and the ones that multiply a part of it
+        self.coupled = False  # a part is no sum over items: a ratio or a root of sums, or code that we cannot read
+        self._hooks: list[Any] = []
+        self._seen: set[Any] = set()
+        pending = [(root.grad_fn, root.output_nr, True) for root in roots if root.grad_fn and root.numel() == 1]
+        self.coupled = len(pending) < len(roots)
+        while pending and len(self.terms) < _MOST_TERMS:
+            pending += self._visit(*pending.pop())
+
+    def _visit(self, node: Any, output: int, trunk: bool) -> list[tuple[Any, int, bool]]:
+        if (node, output) in self._seen:
+            return []
+        self._seen.add((node, output))
+        kind, below = _kind(node), _inputs(node)
+        if kind == "_DDPSink":
+            # It passes each of the forward's tensors through, and lists them in order.
+            edges = node.next_functions
+            return [(*edges[output], trunk)] if output < len(edges) and edges[output][0] else []
+        reduction, constant = _reduction(node), _constant(node)
+        if reduction and not (kind in ("Sum", "Mean") and reduction[1] == 1 and self._of_a_scalar(node)):
+            self._add_term(node, *reduction)
+            return []
+        if constant is not None and constant.numel() == 1:
+            self.constants.append(float(constant))
+            if trunk:
+                self.factors.append(float(constant))
+        elif kind not in _KEEPS_VALUES | _BRANCHES and not reduction:
+            self.coupled = self.coupled or kind != "AccumulateGrad"
+            return []
+        return [(child, number, trunk and len(below) == 1) for child, number in reversed(below)]
+
+    @staticmethod
+    def _of_a_scalar(node: Any) -> bool:
+        """``loss.mean()`` of what is one number already, as opposed to a mean over a batch of one."""
+        return not getattr(node, "_saved_self_sym_sizes", getattr(node, "_saved_self_sizes", ()))
+
+    def _add_term(self, node: Any, mean: bool, count: float) -> None:
+        inside = _factor_inside(node) if _kind(node) in ("Sum", "Mean") else 1.0
+        term = {"kind": _kind(node), "mean": mean, "count": count, "inside": inside, "gradient": 0.0}
+        term["location"] = _location(node)
+        self.terms.append(term)
+        self._hooks.append(node.register_hook(functools.partial(self._reached, term)))
+
+    @staticmethod
+    def _reached(term: dict[str, Any], outgoing: Any, incoming: Any) -> None:
+        if incoming[0] is not None:
+            term["gradient"] = abs(float(incoming[0].detach().sum()))
+            term["coarse"] = incoming[0].element_size() < 4
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._seen.clear()

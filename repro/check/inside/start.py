@@ -1,0 +1,67 @@
+"""Arms a process. Nothing here imports torch: the script may first want to set variables that torch reads."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Callable
+
+FIXES = "DDP_REPRO_FIXES"
+FOLDER = "DDP_REPRO_CHECK_FOLDER"
+STEPS = "DDP_REPRO_CHECK_STEPS"
+
+
+class _AfterImport:
+    """A finder that calls back once a module has been run."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next((spec for spec in specs if spec), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_then_call(module: Any) -> None:
+                run(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._callback()
+
+            spec.loader.exec_module = run_then_call
+        return spec
+
+
+def after_import(name: str, callback: Callable[[], None]) -> None:
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, callback))
+
+
+def start() -> None:
+    folder, ids = os.environ.get(FOLDER, ""), os.environ.get(FIXES, "").split()
+    journal = None
+    if folder:
+        from . import shield
+        from .journal import Journal
+
+        journal = Journal(folder)
+        journal.catch_endings()
+        shield.install(folder)
+
+    def arm() -> None:
+        if journal:
+            from .watcher import Watcher
+
+            Watcher(journal, int(os.environ[STEPS])).install()
+        if ids:
+            from .fixing import Fixing
+
+            Fixing(ids).install()
+
+    after_import("torch", arm)

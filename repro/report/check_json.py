@@ -1,0 +1,55 @@
+"""A check as the fields of its JSON file."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .. import catalogue
+from ..check.finding import Check, Finding
+
+UNKNOWN_ADVICE = "This is no bug that the catalogue knows. Start from the error and its line; the other ranks follow."
+
+
+def cause(finding: Finding) -> str:
+    """What the user's line does. A crash's line only raises, so the catalogue speaks for it."""
+    seen = f"{finding.location or 'The script'} {finding.detail}." if finding.detail else ""
+    return f"{seen} {catalogue.find(finding.bug).cause if finding.bug else ''}".strip()
+
+
+def advice(finding: Finding) -> str:
+    return catalogue.find(finding.bug).advice if finding.bug else UNKNOWN_ADVICE
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "bug": finding.bug,
+        "verdict": str(finding.verdict),
+        "summary": finding.summary,
+        "step": finding.step,
+        "parameters": list(finding.parameters),
+        "location": finding.location,
+        "cause": cause(finding),
+        "advice": advice(finding),
+        "ranks": list(finding.ranks),
+    }
+
+
+def document(check: Check) -> dict[str, Any]:
+    judged, retry = check.judgement, check.retry
+    return {
+        "kind": "check",
+        "command": list(check.command),
+        "verdict": str(judged.verdict),
+        "reason": judged.reason,
+        "steps": judged.steps,
+        "world_size": judged.world_size,
+        "environment": judged.environment and dataclasses.asdict(judged.environment),
+        "findings": [_finding(finding) for finding in judged.findings],
+        "not_checked": list(judged.not_checked),
+        "verified_fix": " ".join(check.fixes) if check.verified else None,
+        "fixed": retry and {"fixes": list(check.fixes), "verdict": str(retry.verdict), "reason": retry.reason},
+        "measures": [dataclasses.asdict(measure) for measure in judged.measures],
+        "failures": [dataclasses.asdict(failure) for failure in judged.failures],
+        "output": judged.output,
+    }

@@ -1,0 +1,55 @@
+"""An explanation, for the terminal and as JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..catalogue import Bug
+from ..explain import Explanation
+from ..explain.errors import Logged
+from .text import labelled, wrap
+
+_LONGEST = 300
+
+
+def _quote(error: Logged) -> str:
+    who = "" if error.rank is None else f"rank {error.rank}: "
+    return who + (error.headline if len(error.headline) <= _LONGEST else error.headline[:_LONGEST] + "...")
+
+
+def _bug(bug: Bug, lead: str) -> str:
+    patch = f"ddp-repro fix {bug.id} -- LAUNCH COMMAND" if bug.fix else ""
+    rows = [("cause", bug.cause), ("when", bug.trigger), ("fix", bug.advice), ("or run", patch)]
+    return wrap(f"{lead}{bug.id}: {bug.title}") + "\n" + labelled([*rows, ("see", " ".join(bug.links[:1]))])
+
+
+def render(found: Explanation) -> str:
+    first, rows = found.first, []
+    if first:
+        rows = [("first failure", _quote(first)), ("at", first.location or "")]
+    if found.earlier:
+        rows.append(("before it", f"{_quote(found.earlier)} (unknown; if it was not handled, start there)"))
+    if found.peers:
+        who = ", ".join(str(rank) for rank in found.peers if rank is not None)
+        rows.append(("consequence", f"{f'rank {who}' if who else 'another rank'} only lost its connection or waited"))
+    if found.bugs:
+        others = [_bug(bug, "The same error can also be ") for bug in found.bugs[1:]]
+        return "\n\n".join(filter(None, [_bug(found.bugs[0], ""), labelled(rows), *others]))
+    if first:
+        head = "unknown error: it matches no bug in the catalogue"
+    elif found.peers:
+        head = "no known bug: the log shows only a lost connection. The rank that failed first is in another log."
+    else:
+        head = "no known bug: found no error in this log"
+    hint = "To watch the script itself: ddp-repro check -- LAUNCH COMMAND"
+    return "\n".join(filter(None, [wrap(head), labelled(rows), hint]))
+
+
+def document(found: Explanation) -> dict[str, Any]:
+    first = found.first
+    return {
+        "kind": "explain",
+        "bugs": [bug.id for bug in found.bugs],
+        "first_failure": first and {"rank": first.rank, "error": first.headline, "location": first.location},
+        "peers": [rank for rank in found.peers if rank is not None],
+    }
