@@ -46,8 +46,7 @@ class Buckets(Word):
     MANY = "many"
 
 
-TWO_BACKWARD_WORKLOADS = ("gan_detach", "gan_toggle", "two_losses")
-WORKLOADS = ("mlp", "shared_block", "unused_branch", "bert", *TWO_BACKWARD_WORKLOADS)
+WORKLOADS = ("mlp", "shared_block", "unused_branch", "bert", "gan_detach", "gan_toggle", "two_losses")
 
 
 @dataclass(frozen=True)
@@ -107,3 +106,14 @@ class Cell:
 
 
 AXES = tuple(field.name for field in dataclasses.fields(Cell))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a workload does on one device, as far as DDP cares. Measured, so a user's own model has them too."""
+
+    backwards: int = 1  # for each micro-batch
+    leaves_parameters_unused: bool = False
+    graph_changes: bool = False
+    can_checkpoint: bool = True
+    checkpoints_a_parameter_twice: bool = False

@@ -34,6 +34,11 @@ class Environment:
     def version(self, package: str) -> str | None:
         return getattr(self, package.replace("-", "_"), None)
 
+    def differences(self, other: Environment) -> str:
+        """Such as ``torch 2.0.1 and 2.13.0``, or the empty string."""
+        pairs = zip(vars(self).items(), vars(other).values())
+        return "; ".join(f"{name} {a or 'absent'} and {b or 'absent'}" for (name, a), b in pairs if a != b)
+
 
 # What a rank sees when another rank has failed: the consequence, never the cause.
 PEER_LOST = re.compile(

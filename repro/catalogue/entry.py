@@ -10,7 +10,7 @@ from enum import IntEnum
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..cell import Cell
+from ..cell import Cell, Traits
 from ..outcome import Environment, Verdict
 
 
@@ -76,7 +76,7 @@ class Bug:
     fix: Fix | None = None
     original: OriginalStack | None = None
     onset: Onset = Onset.NEVER_RAISES
-    strikes: Callable[[Cell, Environment], bool] = field(default=lambda cell, environment: False, repr=False)
+    strikes: Callable[[Cell, Traits], bool] = field(default=lambda cell, traits: False, repr=False)
 
     def signed(self, error: str) -> bool:
         return any(re.search(signature, error) for signature in self.signatures)

@@ -168,11 +168,8 @@ class Launcher:
         call = pack(function, args)
         backend = backend or self._wanted
         backend = "gloo" if backend == "gloo" else devices.choose_backend(backend, self._describe()[1])
-        job = Job(call, world_size, backend, timeout, group)
-        if self._python is None:
-            modules = () if isinstance(function, Named) else rewritten_modules()
-            job = dataclasses.replace(job, path=tuple(sys.path), modules=modules)
-        reports = self.carry_out(job, folder)
+        modules = () if self._python or isinstance(function, Named) else rewritten_modules()
+        reports = self.carry_out(Job(call, world_size, backend, timeout, group, modules), folder)
         self._check_cancelled()
         return Launch(tuple(reports), blame(reports, timeout))
 
@@ -201,6 +198,7 @@ class Launcher:
 
     def _seats(self, job: Job, ranks: Sequence[int], gpus: Sequence[devices.Gpu], folder: Path) -> Iterator[Seat]:
         shared = environment_for(self._python, self._environ)
+        path = None if self._python else tuple(sys.path)
         if job.store is None or job.store.host == "localhost" or job.store.host.startswith("127."):
             shared |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK, "MASTER_ADDR": "127.0.0.1"}
         for local_rank, rank in enumerate(ranks):
@@ -208,7 +206,7 @@ class Launcher:
             if job.group:
                 environ |= {"RANK": str(rank), "WORLD_SIZE": str(job.world_size)}
                 environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(len(ranks))}
-            yield Seat(job, rank, device, str(folder), os.getcwd(), shared | environ)
+            yield Seat(job, rank, device, str(folder), os.getcwd(), shared | environ, path)
 
     def _root(self) -> Path:
         with self._lock:

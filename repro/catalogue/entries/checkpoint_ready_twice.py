@@ -1,10 +1,10 @@
-from ...cell import Cell, Checkpointing
-from ...outcome import Environment, Verdict
+from ...cell import Cell, Checkpointing, Traits
+from ...outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 
-def _strikes(cell: Cell, environment: Environment) -> bool:
-    twice = cell.workload == "shared_block" or cell.find_unused_parameters
+def _strikes(cell: Cell, traits: Traits) -> bool:
+    twice = traits.checkpoints_a_parameter_twice or cell.find_unused_parameters
     return cell.checkpointing is Checkpointing.REENTRANT and twice and not cell.static_graph
 
 
@@ -29,7 +29,12 @@ BUG = Bug(
             {"checkpointing": Checkpointing.NON_REENTRANT} if cell.checkpointing is Checkpointing.REENTRANT else {}
         ),
     ),
-    original=OriginalStack("3.12", ("torch==2.6.0", "numpy"), "2025-04-01"),
+    original=OriginalStack(
+        "3.12",
+        ("torch==2.6.0", "numpy"),
+        "2025-04-01",
+        note="The report names no torch version. The line numbers of its three torch frames are those of 2.6.0.",
+    ),
     onset=Onset.FIRST_BACKWARD,
     strikes=_strikes,
 )

@@ -1,4 +1,3 @@
-from ...cell import TWO_BACKWARD_WORKLOADS
 from ...outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 from . import unused_parameters
@@ -28,7 +27,7 @@ BUG = Bug(
     ),
     original=OriginalStack("3.10", ("torch==2.1.0", "pytorch-lightning==2.1.0"), "2023-10-31"),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, environment: (
-        cell.workload in TWO_BACKWARD_WORKLOADS and not (cell.find_unused_parameters or cell.static_graph)
+    strikes=lambda cell, traits: (
+        traits.leaves_parameters_unused and traits.backwards > 1 and not (cell.find_unused_parameters or cell.static_graph)
     ),
 )

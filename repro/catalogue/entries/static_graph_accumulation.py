@@ -27,5 +27,5 @@ BUG = Bug(
     ),
     original=OriginalStack("3.9", ("torch==2.0.1", "lightning==2.0.2", "transformers==4.30.2"), "2023-07-14"),
     onset=Onset.END_OF_FIRST_BACKWARD,
-    strikes=lambda cell, environment: cell.static_graph and cell.skips_sync,
+    strikes=lambda cell, traits: cell.static_graph and cell.skips_sync,
 )

@@ -1,4 +1,3 @@
-from ...cell import TWO_BACKWARD_WORKLOADS
 from ...outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset
 
@@ -21,5 +20,5 @@ BUG = Bug(
         overrides=lambda cell: {"static_graph": False, "find_unused_parameters": True} if cell.static_graph else {},
     ),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, environment: cell.static_graph and cell.workload in TWO_BACKWARD_WORKLOADS,
+    strikes=lambda cell, traits: cell.static_graph and traits.graph_changes,
 )

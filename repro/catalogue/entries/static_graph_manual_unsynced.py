@@ -20,8 +20,14 @@ BUG = Bug(
         summary="ends the reducer's first iteration after the first manual backward",
         cost="None. It changes nothing from Lightning 2.6.",
     ),
-    original=OriginalStack("3.11", ("torch==2.9.0", "lightning==2.5.6"), "2025-11-10"),
-    strikes=lambda cell, environment: (
+    original=OriginalStack(
+        "3.12",
+        ("torch==2.6.0", "lightning==2.5.6"),
+        "2025-11-10",
+        note="It was first reported on Lightning 2.0.5; 2.5.6 is the last release that has it. The torch is that of "
+        "checkpoint-ready-twice, so that the two stacks share their files.",
+    ),
+    strikes=lambda cell, traits: (
         cell.static_graph and cell.framework is Framework.LIGHTNING and cell.optimization is not Optimization.AUTOMATIC
     ),
 )

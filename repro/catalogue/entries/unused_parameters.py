@@ -1,5 +1,5 @@
 from ...outcome import Verdict
-from ..entry import Affected, Bug, Fix, Onset
+from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 BUG = Bug(
     id="unused-parameters",
@@ -24,8 +24,17 @@ BUG = Bug(
         "checkpointing then needs the fix for checkpoint-ready-twice too.",
         overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
     ),
+    original=OriginalStack(
+        "3.10",
+        ("torch==2.1.0", "pytorch-lightning==2.1.0"),
+        "2023-10-31",
+        note="This error has many reports, on many releases. The stack is that of multi-optimizer-unused-parameters, "
+        "which gives both torch's wording and Lightning's.",
+    ),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, environment: (
-        cell.workload == "unused_branch" and not (cell.find_unused_parameters or cell.static_graph)
+    strikes=lambda cell, traits: (
+        traits.leaves_parameters_unused
+        and traits.backwards == 1
+        and not (cell.find_unused_parameters or cell.static_graph)
     ),
 )

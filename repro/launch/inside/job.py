@@ -46,7 +46,6 @@ class Job:
     backend: str
     timeout: float
     group: bool = True
-    path: tuple[str, ...] | None = None
     modules: tuple[tuple[str, str], ...] = ()
     store: Store | None = None
 
@@ -61,6 +60,7 @@ class Seat:
     folder: str
     cwd: str
     environ: Mapping[str, str]
+    path: tuple[str, ...] | None
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def _adopt_environment(files: RankFiles) -> None:
     os.environ.clear()
     os.environ.update(seat().environ)
     os.chdir(seat().cwd)
-    path = seat().job.path
+    path = seat().path
     if path is not None:
         sys.path[:] = path
         importlib.invalidate_caches()

@@ -1,0 +1,34 @@
+"""``ddp-repro compare``."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..proof.combine import Pair, compare, state
+from ..report.terminal import comparison_report
+from .console import show
+from .files import add_json_option, write_json
+from .results import read_results
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD.json", help="results on the stack that you have")
+    parser.add_argument("new", type=Path, metavar="NEW.json", help="results on the stack that you want")
+    add_json_option(parser)
+
+
+def _listed(pairs: Sequence[Pair]) -> list[dict[str, str]]:
+    return [{"id": was.cell.id, "old": state(was), "new": state(now)} for was, now in pairs]
+
+
+def run(options: argparse.Namespace) -> int:
+    old, new = read_results(options.old), read_results(options.new)
+    changes = compare((str(options.old), old), (str(options.new), new))
+    fields = {name: _listed(value) if isinstance(value, tuple) else value for name, value in vars(changes).items()}
+    stacks = {"old": dataclasses.asdict(old.environment), "new": dataclasses.asdict(new.environment)}
+    write_json(options.json, {"kind": "compare", **stacks, **fields})
+    show(comparison_report(old, new, changes))
+    return 1 if changes.newly_broken else 0

@@ -1,0 +1,48 @@
+"""Reports go to standard output, and progress to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from ..report.text import printable
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def show(report: Text) -> None:
+    """In colour on a terminal, unless ``NO_COLOR`` is set."""
+    console = Console(soft_wrap=True)
+    report.plain = report.plain.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(report.plain if console.no_color else report, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call after each cell, with the number of surprises so far. A pipe gets plain lines."""
+    console = Console(stderr=True)
+    live = console.is_terminal and not console.no_color and not console.is_dumb_terminal
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not live) as bar:
+        task, last_line = bar.add_task("cells", total=total, completed=done), -float("inf")
+
+        def advance(surprises: int) -> None:
+            nonlocal done, last_line
+            done += 1
+            text = f"cells, {surprises} not as predicted" if surprises else "cells"
+            bar.update(task, completed=done, description=text)
+            if not live and (done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
+                last_line = time.monotonic()
+                say(f"{done}/{total} {text}")
+
+        yield advance

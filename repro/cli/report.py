@@ -1,0 +1,36 @@
+"""``ddp-repro report``."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..errors import BadInput
+from ..report.document import from_document
+from ..report.html import page
+from ..report.terminal import matrix_report
+from .console import show
+from .files import output_file, write_text
+from .results import MALFORMED, malformed, read_document
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, metavar="RESULTS.json", help="what --json wrote, for matrix or check")
+    parser.add_argument("--html", type=output_file, metavar="FILE", help="write one HTML page, and print nothing")
+
+
+def run(options: argparse.Namespace) -> int:
+    document = read_document(options.results)
+    if options.html and options.html.resolve() == options.results.resolve():
+        raise BadInput(f"--html {options.html} would overwrite the results. Name another file.")
+    if not options.html and "findings" in document:
+        raise BadInput(f"{options.results} is the result of a check, which is shown only as a page. Add --html FILE.")
+    try:
+        report = page(document) if options.html else matrix_report(from_document(document))
+    except MALFORMED as error:
+        raise malformed(options.results, error) from None
+    if isinstance(report, str):
+        write_text(options.html, report)
+    else:
+        show(report)
+    return 0

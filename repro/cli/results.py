@@ -1,0 +1,64 @@
+"""Reads and writes results files, for the commands that share them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadInput, CannotRun
+from ..outcome import Results, Verdict
+from ..report.document import from_document, to_document
+from .files import FORMAT, add_json_option, output_file, write_json, write_text
+
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    add_json_option(parser)
+    parser.add_argument("--html", type=output_file, metavar="FILE", help="write the report as one HTML page")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}. Give a file that --json wrote.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not JSON ({error}). Give a file that --json wrote.") from None
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+        raise BadInput(f"{path} has no 'format' field, so ddp-repro did not write it. Give a file that --json wrote.")
+    if document["format"] != FORMAT:
+        raise BadInput(f"{path} has format {document['format']}, and this release reads {FORMAT}. Upgrade ddp-repro.")
+    return document
+
+
+def malformed(path: Path, error: Exception) -> BadInput:
+    problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    return BadInput(f"{path} is not a results file of this kind: {problem}. Write one with ddp-repro matrix --json.")
+
+
+def read_results(path: Path) -> Results:
+    document = read_document(path)
+    try:
+        return from_document(document)
+    except MALFORMED as error:
+        raise malformed(path, error) from None
+
+
+def write_results(results: Results, json_file: Path | None, html_file: Path | None) -> None:
+    if json_file:
+        write_json(json_file, to_document(results))
+    if html_file:
+        from ..report.html import page
+
+        write_text(html_file, page(to_document(results)))
+
+
+def exit_status(results: Results) -> int:
+    if not all(outcome.as_expected for outcome in results.outcomes):
+        return 1
+    # Cells that the frameworks cannot express are an answer. Nothing but a missing package is not.
+    reasons = [o.attempt.reason if o.attempt.verdict is Verdict.UNSUPPORTED else "" for o in results.outcomes]
+    return CannotRun.exit_status if all("is not installed" in reason for reason in reasons) else 0

@@ -1,0 +1,42 @@
+"""Runs many cells at once, as many as the machine has room for."""
+
+from __future__ import annotations
+
+import concurrent.futures as futures
+from collections.abc import Callable, Sequence
+
+from ..cell import Cell
+from ..launch.launcher import Launcher
+from ..outcome import Outcome
+from .prover import Prover
+
+
+def run_cells(
+    launcher: Launcher, prover: Prover, cells: Sequence[Cell], jobs: int | None, finished: Callable[[Outcome], None]
+) -> None:
+    """Call ``finished`` in this thread for each outcome. Without ``jobs``, ranks are counted against the machine.
+
+    Whatever ends the run early, Ctrl-C included, also ends every rank.
+    """
+    for cell in cells:  # a broken workload is refused, and all imports are done, before the first cell starts
+        prover.predict(cell)
+    room = jobs or launcher.slots
+    running: dict[futures.Future[Outcome], int] = {}
+
+    def collect() -> None:
+        for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
+            del running[future]
+            finished(future.result())
+
+    with futures.ThreadPoolExecutor(room) as pool:
+        try:
+            for cell in cells:
+                size = 1 if jobs else cell.world_size
+                while running and sum(running.values()) + size > room:
+                    collect()
+                running[pool.submit(prover.prove, cell)] = size
+            while running:
+                collect()
+        except BaseException:
+            launcher.cancel()
+            raise

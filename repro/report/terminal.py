@@ -1,0 +1,113 @@
+"""Matrix results and their comparison, for a terminal of 80 columns or a pipe."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from ..outcome import Outcome, Results, Verdict
+from ..parity import first_difference
+from ..proof.combine import Changes, Pair, state
+from . import summary
+from .text import WIDTH, labelled, printable, some, wrap
+
+_SHOWN_OF_A_KIND = 3
+_LONGEST_REASON = 600
+
+
+def command_lines(words: Sequence[str], indent: str) -> str:
+    """A shell command, folded with backslashes so that it can be pasted."""
+    lines = [indent + words[0]]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) + 3 > WIDTH:
+            lines[-1] += " \\"
+            lines.append(f"{indent}  {word}")
+        else:
+            lines[-1] += f" {word}"
+    return printable("\n".join(lines))
+
+
+def _cell_name(outcome: Outcome, indent: str = "") -> str:
+    """An id can be longer than a line, so it breaks at its hyphens."""
+    lines = [indent]
+    for part in printable(outcome.cell.id).replace("-", "-\0").split("\0"):
+        if len(lines[-1]) + len(part) > WIDTH:
+            lines.append(indent + "  ")
+        lines[-1] += part
+    return "\n".join(lines)
+
+
+def _surprises(results: Results) -> Iterator[Text]:
+    kinds = defaultdict(list)
+    for outcome in results.outcomes:
+        if not outcome.as_expected:
+            kinds[outcome.surprise].append(outcome)
+    commands = summary.rerun_words(results) if kinds else {}
+    for surprise, outcomes in kinds.items():
+        yield Text(wrap(f"{surprise}: {summary.count(len(outcomes))}", "SURPRISE  "), "bold red")
+        for number, outcome in enumerate(outcomes):
+            seen = outcome.attempt if outcome.final.verdict is Verdict.MATCH else outcome.final
+            difference = first_difference(seen.measures)
+            reason = seen.reason[:_LONGEST_REASON] + ("..." if len(seen.reason) > _LONGEST_REASON else "")
+            rows = [(str(seen.verdict), reason), ("parameters", some(difference.parameters) if difference else "")]
+            details = labelled(rows) if number < _SHOWN_OF_A_KIND else ""
+            lines = _cell_name(outcome, "  "), details, command_lines(commands[outcome.cell], "    ")
+            yield Text("\n".join(filter(None, lines)) + "\n")
+
+
+def _sections(results: Results) -> Iterator[Text]:
+    shard = f", shard {results.shard.index}/{results.shard.count}" if results.shard else ""
+    yield Text(wrap(f"Suite {results.suite}{shard} on {summary.stack(results.environment)}") + "\n")
+    yield from _surprises(results)
+    for bug in summary.by_bug(results):
+        yield Text(wrap(f"{bug.id}: {bug.cells}"), "bold yellow")
+        yield Text(labelled([("what", bug.title), ("trigger", bug.trigger), ("fix", bug.fix)]) + "\n")
+    unsupported = [o.attempt.reason for o in results.outcomes if o.attempt.verdict is Verdict.UNSUPPORTED]
+    notes = [note for outcome in results.outcomes for note in outcome.final.notes]
+    for heading, texts in (("unsupported", unsupported), ("notes", notes)):
+        if texts:
+            yield Text(f"{heading}:", "bold")
+            yield Text(labelled((summary.count(number), text) for text, number in Counter(texts).items()) + "\n")
+    fine = results.complete and all(outcome.as_expected for outcome in results.outcomes)
+    yield Text(wrap(f"{summary.totals(results)} ({results.seconds:.0f} s)"))
+    yield Text(wrap(summary.conclusion(results)), "bold green" if fine else "bold red")
+
+
+def matrix_report(results: Results) -> Text:
+    return Text("\n").join(_sections(results))
+
+
+def _changes(heading: str, pairs: Sequence[Pair], style: str) -> Iterator[Text]:
+    kinds = defaultdict(list)
+    for was, now in pairs:
+        kinds[f"{state(was)} -> {state(now)}"].append(now)
+    if pairs:
+        yield Text(f"{heading}: {summary.count(len(pairs))}", style)
+    for change, outcomes in kinds.items():
+        more = len(outcomes) - _SHOWN_OF_A_KIND
+        names = [_cell_name(outcome, "    ") for outcome in outcomes[:_SHOWN_OF_A_KIND]]
+        yield Text("\n".join([wrap(change, "  "), *names, *([f"    and {more} more"] if more > 0 else [])]) + "\n")
+
+
+def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
+    counts = {
+        "newly broken": len(changes.newly_broken),
+        "newly fixed": len(changes.newly_fixed),
+        "changed": len(changes.changed),
+        "unchanged": changes.unchanged,
+    }
+    lines = [
+        Text(wrap(summary.stack(old.environment), "old  ")),
+        Text(wrap(summary.stack(new.environment), "new  ") + "\n"),
+        *_changes("newly broken", changes.newly_broken, "bold red"),
+        *_changes("newly fixed", changes.newly_fixed, "bold green"),
+        *_changes("changed", changes.changed, "bold yellow"),
+        Text(", ".join(f"{number} {name}" for name, number in counts.items())),
+    ]
+    if changes.only_old or changes.only_new:
+        lines.append(
+            Text(f"Not compared: {changes.only_old} only in the old file, {changes.only_new} only in the new.")
+        )
+    return Text("\n").join(lines)

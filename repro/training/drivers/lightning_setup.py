@@ -1,0 +1,65 @@
+"""What the Trainer and Fabric share: running on ranks that are already launched."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from ...cell import Cell, Precision
+from ...outcome import Environment
+from . import ddp_options, gradient_scaler, release
+
+if TYPE_CHECKING:
+    from ...launch.inside.job import Seat
+
+_STANDALONE = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
+
+
+def package_name(name: str, environment: Environment) -> str:
+    return name if environment.lightning else _STANDALONE[name]
+
+
+def package(name: str) -> Any:
+    return importlib.import_module(name if importlib.util.find_spec("lightning") else _STANDALONE[name])
+
+
+def unsupported(cell: Cell, environment: Environment) -> str:
+    version = environment.lightning or environment.pytorch_lightning
+    if not version:
+        return "Lightning is not installed (pip install lightning)"
+    return f"the driver needs Lightning 2.0 or later, and this is {version}" if release(version) < (2, 0) else ""
+
+
+def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
+    """Arguments for ``Trainer`` or ``Fabric``.
+
+    Each rank is a node with one device. That holds for one GPU a rank, a shared GPU and a cluster alike.
+    """
+    plugins, environments, strategies = (
+        importlib.import_module(f"{lightning.__name__}.{name}")
+        for name in ("plugins", "plugins.environments", "strategies")
+    )
+
+    class Launched(environments.LightningEnvironment):  # type: ignore[name-defined]
+        creates_processes_externally = True
+        main_port = 0  # never used, as the process group exists
+
+        def local_rank(self) -> int:
+            return 0
+
+        def node_rank(self) -> int:
+            return seat.rank
+
+    kind, _, index = seat.device.partition(":")
+    chosen = {
+        "accelerator": kind,
+        "devices": [int(index)] if index else 1,
+        "num_nodes": cell.world_size,
+        "strategy": strategies.DDPStrategy(cluster_environment=Launched(), **ddp_options(cell)),
+    }
+    if cell.precision is not Precision.FP16:
+        return {**chosen, "precision": cell.precision.value}
+    # On CPU, precision="16-mixed" falls back to bf16 with only a warning. The Trainer's plugin was renamed in 2.2.
+    mixed = getattr(plugins, "MixedPrecision", None) or plugins.MixedPrecisionPlugin
+    return {**chosen, "plugins": [mixed("16-mixed", kind, gradient_scaler(cell, seat.device))]}

@@ -1,0 +1,83 @@
+"""A user's own model, from ``workload: module:factory``."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import itertools
+import os
+import sys
+from typing import Any, Callable, Iterable, Sequence
+
+import torch
+from torch import nn
+
+from .workload import Workload
+
+_PROTOCOL = "It must return (model, batches, loss), where loss(model, batch) gives a scalar tensor."
+
+
+class WorkloadError(Exception):
+    """The factory does not keep the protocol."""
+
+
+def load_factory(spec: str, folders: Sequence[str]) -> Callable[[], Any]:
+    module_name, function = spec.split(":")
+    sys.path[:0] = folders
+    shadow = next((path for f in folders if os.path.isfile(path := os.path.join(f, "repro.py"))), None)
+    if module_name == "repro" and shadow:  # the user's repro.py, not this package
+        found = importlib.util.spec_from_file_location("users_repro", shadow)
+        assert found
+        assert found.loader
+        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+    else:
+        module = importlib.import_module(module_name)
+    return functools.reduce(getattr, function.split("."), module)  # type: ignore[return-value]
+
+
+def _turn_dropout_off(model: Any) -> None:
+    """Not ``eval()``: that also turns off checkpointing in transformers, and changes BatchNorm."""
+    for module in model.modules():
+        if "dropout" in type(module).__name__.lower() and hasattr(module, "p"):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", None)):
+            for name, value in list(getattr(holder, "__dict__", {}).items()):
+                rate = any(word in name for word in ("dropout", "pdrop", "layerdrop", "drop_prob", "drop_path"))
+                if rate and isinstance(value, float):
+                    setattr(holder, name, 0.0)
+
+
+class OwnWorkload(Workload):
+    def __init__(self, factory: Callable[[], Any], count: int) -> None:
+        made = factory()
+        if not isinstance(made, (tuple, list)) or len(made) != 3:
+            raise WorkloadError(f"the factory returned a {type(made).__name__}. {_PROTOCOL}")
+        model, batches, loss = made
+        if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+            raise WorkloadError(
+                f"the model, a {type(model).__name__}, is not a torch module with trainable parameters."
+            )
+        if not isinstance(batches, Iterable) or isinstance(batches, dict) or not callable(loss):
+            raise WorkloadError(
+                f"the batches are not a list or another iterable, or the loss is no function. {_PROTOCOL}"
+            )
+        super().__init__(model.train(), list(itertools.islice(batches, count)))
+        if not self.batches:
+            raise WorkloadError("the factory gave no batches. Give at least two different ones.")
+        self._loss = functools.partial(loss)  # not a submodule, if it happens to be a module
+        _turn_dropout_off(model)
+
+    def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
+        loss = self._loss(self.model, batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+            raise WorkloadError(f"the loss function returned {seen}, not a scalar tensor.")
+        if not loss.requires_grad:
+            raise WorkloadError("the loss does not depend on a trainable parameter. Look for .detach() or no_grad().")
+        return (loss.reshape(()).float(),)
+
+    def optimizers(self) -> list[Any]:
+        # Adam's step is safe at any scale of gradient, and nothing is known about this model's.
+        return [torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=1e-4)]
