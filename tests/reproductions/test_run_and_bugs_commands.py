@@ -1,0 +1,182 @@
+import ast
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from repro import catalogue, cli, fixes, reproduce, reproductions
+from repro.outcome import Environment, Verdict
+from repro.report.bugs_page import page
+
+STASHING = "weight-stashing-inplace"
+
+
+@pytest.fixture
+def command(launcher, monkeypatch, capsys, tmp_path):
+    """The command line in this process, on the session's fork server. Gives its status, output and JSON."""
+    monkeypatch.setattr("repro.cli.run.reproduce", lambda *a, **k: reproduce.reproduce(*a, **k, launcher=launcher))
+
+    def run(*arguments):
+        file = tmp_path / "result.json"
+        status = cli.main([*arguments, "--json", str(file)])
+        output = " ".join("".join(capsys.readouterr()).split())
+        return status, output, json.loads(file.read_text()) if file.exists() else None
+
+    return run
+
+
+@pytest.fixture
+def recatalogued(monkeypatch):
+    def change(bug_id, **fields):
+        bugs = [dataclasses.replace(bug, **fields) if bug.id == bug_id else bug for bug in catalogue.bugs()]
+        monkeypatch.setattr(catalogue, "bugs", lambda: tuple(bugs))
+
+    return change
+
+
+def test_run_shows_every_variant_and_writes_the_first_at_the_top(command):
+    status, output, result = command("run", STASHING)
+    assert status == 0
+    for text in ("report: crash", "swap-data: mismatch", "copy-into-data: match", f"ddp-repro run {STASHING} --fix"):
+        assert text in output
+    assert (result["format"], result["verdict"], result["bug"], result["max_error"]) == (1, "crash", STASHING, None)
+    assert result["error"]["type"] == "RuntimeError"
+    assert "modified by an inplace operation" in result["error"]["text"]
+    assert {"torch", "lightning", "backend", "device"} <= set(result["environment"])
+    assert result["variants"][1]["max_error"] > 0.1
+
+
+def test_run_with_the_fix_matches(command):
+    status, output, result = command("run", "static-graph-changed", "--fix")
+    assert (status, result["verdict"], result["bug"], result["error"]) == (0, "match", None, None)
+    assert result["max_error"] < 1e-5
+    assert "All as predicted" in output
+
+
+def test_bagua_points_to_its_original_stack(command):
+    status, output, result = command("run", "bagua-manual-optimization")
+    assert (status, result["verdict"], result["bug"]) == (0, "unsupported", None)
+    assert "nothing was proved" in output
+    assert "ddp-repro run bagua-manual-optimization --original" in output
+
+
+def test_a_crash_without_the_bugs_signature_is_a_surprise(command, recatalogued):
+    recatalogued("static-graph-changed", signatures=("some other error",))
+    status, output, result = command("run", "static-graph-changed")
+    assert (status, result["verdict"], result["bug"], result["as_expected"]) == (1, "crash", None, False)
+    assert "expected the error of static-graph-changed, and saw another" in output
+
+
+def test_a_crash_on_a_release_that_should_be_sound_is_a_surprise(command, recatalogued):
+    recatalogued("static-graph-changed", affected=(catalogue.entry.Affected("torch", "<1"),))
+    status, output, result = command("run", "static-graph-changed")
+    assert (status, result["bug"]) == (1, "static-graph-changed")
+    assert "expected match, and saw crash" in output
+
+
+def test_a_fix_that_leaves_the_misleading_warning_is_a_surprise(launcher):
+    script = reproductions.script("multi-optimizer-unused-parameters")
+    # The other fix turns the same flag on, so the gradients are right.
+    trial = reproduce._try(launcher, script, script.variants[0], ("unused-parameters",), 120)
+    assert (trial.attempt.verdict, trial.surprise) == (Verdict.MATCH, "the misleading warning is still printed")
+
+
+@pytest.mark.parametrize(
+    ("bug_id", "name", "environment", "verdict"),
+    [
+        (STASHING, "report", Environment("1.4.0"), "match"),
+        (STASHING, "swap-data", Environment("1.4.0"), "mismatch"),
+        ("static-graph-accumulation", "batch-size-3", Environment("2.0.1+cu117"), "match"),
+        ("static-graph-accumulation", "batch-size-3", Environment("2.1.0a0+git1"), "crash"),
+        ("static-graph-manual-unsynced", "report", Environment("2.6.0", None, "2.5.6"), "mismatch"),
+        ("static-graph-manual-unsynced", "report", Environment("2.6.0", "2.6.0", "2.5.6"), "match"),
+        ("bagua-manual-optimization", "report", Environment("1.11.0", None, "1.8.0.post1"), "crash"),
+        ("bagua-manual-optimization", "report", Environment("1.11.0", None, "1.8.1"), "match"),
+    ],
+)
+def test_the_prediction_follows_the_release(bug_id, name, environment, verdict):
+    (variant,) = (variant for variant in reproductions.script(bug_id).variants if variant.name == name)
+    assert reproduce.predict(variant, environment, fixed=False).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (("run", "static-graph-acumulation"), "Did you mean 'static-graph-accumulation'?"),
+        (("bugs", "weight-stashing"), f"Did you mean '{STASHING}'?"),
+        (("bugs", ""), "unknown bug ''"),
+        (("bugs", "--patch"), "--patch needs a BUG"),
+        (("run", "static-graph-changed", "--original"), "has no original stack"),
+    ],
+)
+def test_bad_input_exits_2(command, arguments, said):
+    status, output, result = command(*arguments)
+    assert (status, result) == (2, None)
+    assert said in output
+
+
+def test_a_bug_with_neither_script_nor_fix_says_so(command, recatalogued):
+    recatalogued(STASHING, id="only-advice", fix=None)
+    for arguments, said in (
+        (("run", "only-advice", "--original"), "only-advice has no reproduction"),
+        (("bugs", "only-advice", "--patch"), "only-advice has no patch"),
+    ):
+        status, output, _ = command(*arguments)
+        assert (status, said in output) == (2, True)
+
+
+def test_a_stack_that_cannot_be_built_exits_3_and_leaves_nothing(command, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    (tmp_path / "wheels").mkdir()
+    settings = {"PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1", "UV_NO_INDEX": "1", "UV_OFFLINE": "1"}
+    for name, value in {
+        **settings,
+        "UV_FIND_LINKS": tmp_path / "wheels",
+        "DDP_REPRO_CACHE": tmp_path / "cache",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    status, output, result = command("run", STASHING, "--original")
+    assert (status, result) == (3, None)
+    assert "torch" in output.partition(f"cannot build the original stack of {STASHING}: ")[2]
+    assert list((tmp_path / "cache").glob("environments/*")) == []
+
+
+def test_bugs_lists_the_catalogue_without_importing_torch():
+    code = (
+        "import sys; from repro import cli; cli.main(['bugs']); import repro.cli.run; sys.exit('torch' in sys.modules)"
+    )
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {bug.id for bug in catalogue.bugs()} <= set(output.split())
+    assert max(map(len, output.splitlines())) <= 80
+
+
+def test_bugs_shows_one_in_full(command):
+    bug = catalogue.find(STASHING)
+    status, output, result = command("bugs", STASHING)
+    assert (status, [entry["id"] for entry in result["bugs"]]) == (0, [STASHING])
+    for text in (bug.cause, bug.trigger, "torch>=1.5", *bug.links, bug.fix.cost, bug.original.note):
+        assert text in output
+
+
+@pytest.mark.parametrize("bug_id", fixes.available())
+def test_patch_prints_exactly_the_fixs_file(bug_id, capsys):
+    assert cli.main(["bugs", bug_id, "--patch"]) == 0
+    assert capsys.readouterr().out == fixes.source(bug_id).read_text()
+
+
+@pytest.mark.parametrize("bug_id", reproductions.available())
+def test_a_script_is_python_3_8_and_imports_nothing_from_the_harness(bug_id):
+    nodes = list(ast.walk(ast.parse(reproductions.script(bug_id).path.read_text(), feature_version=(3, 8))))
+    modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert [module for module in modules if module.partition(".")[0] in ("", "repro")] == []
+
+
+def test_the_docs_page_is_current():
+    written = (Path(__file__).parents[2] / "docs" / "bugs.md").read_text()
+    assert written == page(catalogue.bugs()), "run: python -m repro.report.bugs_page > docs/bugs.md"
