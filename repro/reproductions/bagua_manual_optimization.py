@@ -113,6 +113,7 @@ def connect_bagua_to_torch() -> None:
         reply = autotune.post(url[url.index("/api/") :], json=json)
         return types.SimpleNamespace(status_code=reply.status_code, json=lambda: reply.get_json(force=True))
 
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(WORLD_SIZE))
     os.environ["MASTER_PORT"] = "0"  # unused, but without it Lightning opens a socket to find one
     torch.cuda.Event = torch.cuda.current_stream = torch.cuda.set_device = mock.Mock()
     bagua.init_process_group = mock.Mock(side_effect=RuntimeError("it would serve HTTP on every interface"))
