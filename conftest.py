@@ -1,5 +1,8 @@
 import pytest
 
+from repro.cli import main
+from repro.proof.prover import Prover
+
 pytest_plugins = ["repro.plugin", "pytester"]
 
 OPT_IN = {
@@ -25,3 +28,21 @@ def pytest_collection_modifyitems(config, items):
 def launcher(_ddp_launcher):
     """The launcher behind ``spawn``, so that the whole session shares one fork server."""
     return _ddp_launcher
+
+
+@pytest.fixture(scope="session")
+def prover(launcher, pytestconfig):
+    return Prover(
+        launcher, [pytestconfig.rootpath / "tests" / "workloads", pytestconfig.rootpath / "docs" / "examples"]
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process. Returns its exit status, output and errors."""
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

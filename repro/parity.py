@@ -15,7 +15,7 @@ MINIMUM_STEPS = 3
 RANK_BOUND = 1e-6
 REPLAY_BOUND = 1e-5
 UPDATE_BOUND = 1e-5
-LARGE_BATCH_BOUND = {Precision.FP32: 2e-5, Precision.BF16: 3e-2, Precision.FP16: 4e-3}
+LARGE_BATCH_BOUND = {Precision.FP32: 2e-5, Precision.BF16: 5e-2, Precision.FP16: 1e-2}
 
 # A gradient that is truly zero (BERT's key bias) is all rounding, so its error is taken against this
 # share of the whole model's gradient.

@@ -105,6 +105,7 @@ class TraceWriter:
         if keep_values and digest not in self._offsets:
             self._offsets[digest] = self._values.tell()
             self._values.write(raw)
+            self._values.flush()
         dtype = f"float{8 * values.element_size()}"
         norm = float(values.norm()) if size else 0.0
         return Stored(self._values.name, self._offsets.get(digest), tuple(values.shape), dtype, digest, norm)
@@ -118,7 +119,6 @@ class TraceWriter:
         self._write({"event": vars(Event(kind, self.steps, values))})
 
     def _write(self, record: Mapping[str, Any]) -> None:
-        self._values.flush()
         self._records.write(json.dumps(record, default=_encode) + "\n")
         self._records.flush()
 

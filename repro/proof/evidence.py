@@ -36,10 +36,7 @@ def _settings_missed(cell: Cell, seen: dict[str, Any]) -> Iterator[str]:
             yield f"{axis} was {seen[axis]}, not {cell.settings()[axis]}"
     half = set(seen["dtypes"]) & set(_HALF.values())
     # A user's model may hold half-precision weights of its own.
-    if cell.precision is Precision.FP32:
-        ran = not half or cell.has_own_workload
-    else:
-        ran = _HALF[cell.precision] in half
+    ran = _HALF[cell.precision] in half if cell.precision in _HALF else not half or cell.has_own_workload
     if not ran:
         yield f"the layers ran in {' and '.join(seen['dtypes'])}, not in {cell.precision}"
     if (seen["loss_scale"] != 1) != (cell.precision is Precision.FP16):

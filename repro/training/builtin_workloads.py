@@ -76,7 +76,8 @@ class Gan(Workload):
     def __init__(self, count: int, toggles: bool) -> None:
         discriminator = nn.Sequential(nn.Linear(_OUTPUTS, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, 1))
         networks = nn.ModuleDict([("generator", Net()), ("discriminator", discriminator)])
-        super().__init__(networks, _pairs(count))
+        # Real rows are off centre. If they looked like fakes, the two halves of a loss would cancel to rounding.
+        super().__init__(networks, [(noise, real + 2) for noise, real in _pairs(count)])
         self.toggles = toggles
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
@@ -101,6 +102,8 @@ class Bert(Workload):
             num_attention_heads=2,
             intermediate_size=64,
             max_position_embeddings=16,
+            # At the usual 0.02 every row gives the same logits, and rows of opposite labels cancel to rounding.
+            initializer_range=0.2,
             hidden_dropout_prob=0.0,
             attention_probs_dropout_prob=0.0,
         )

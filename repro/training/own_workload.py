@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Sequence
 import torch
 from torch import nn
 
+from ..errors import unknown
 from .workload import Workload
 
 _PROTOCOL = "It must return (model, batches, loss), where loss(model, batch) gives a scalar tensor."
@@ -33,8 +34,22 @@ def load_factory(spec: str, folders: Sequence[str]) -> Callable[[], Any]:
         module = sys.modules[found.name] = importlib.util.module_from_spec(found)
         found.loader.exec_module(module)
     else:
-        module = importlib.import_module(module_name)
-    return functools.reduce(getattr, function.split("."), module)  # type: ignore[return-value]
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise WorkloadError(
+                f"there is no module {module_name!r}. Put it beside the matrix file, in the current folder or on "
+                "PYTHONPATH, and name it without '.py'."
+            ) from None
+    factory: Any = module
+    for name in function.split("."):
+        if not hasattr(factory, name):
+            public = [key for key, value in vars(factory).items() if callable(value) and not key.startswith("_")]
+            raise WorkloadError(unknown(f"function of {module_name}", name, public))
+        factory = getattr(factory, name)
+    return factory
 
 
 def _turn_dropout_off(model: Any) -> None:

@@ -12,7 +12,12 @@ BUG = Bug(
     advice="Replace static_graph=True with find_unused_parameters=True.",
     links=("https://github.com/pytorch/pytorch/pull/55248",),
     affected=(Affected("torch", ">=1.11"),),
-    signatures=(r"[Yy]our training graph has changed in this iteration",),
+    signatures=(
+        r"[Yy]our training graph has changed in this iteration",
+        # Lightning rewords this error as it does that of an unused parameter.
+        r"LightningModule has parameters that were not used in producing the loss",
+    ),
+    clues=(r"[Yy]our training graph has changed", r"static_graph\W{1,3}True"),
     fix=Fix(
         summary="replaces static_graph with find_unused_parameters",
         cost="Gives up static_graph, for a walk of the autograd graph and one small all-reduce in each synced "
