@@ -6,13 +6,13 @@ import contextlib
 import datetime
 import importlib.metadata
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from packaging.version import Version
 
 from ..errors import BadInput
+from . import bytecode
 from .cache import GB, Cache, Progress, Stack
 from .index import Index
 from .resolve import Plan, Request, parse, resolve
@@ -41,14 +41,14 @@ class Builder:
     def built(self, plan: Plan) -> Iterator[Stack]:
         """The environment, safe from eviction until the block ends."""
         with self.cache.using(plan.key):
-            while not (found := self.cache.find(plan.key)):
+            if not (found := self.cache.find(plan.key)):
                 with self.cache.changing(self.progress) as lock:
-                    if not self.cache.find(plan.key):
-                        self._build(plan, lock)
+                    found = self.cache.find(plan.key) or self._build(plan, lock)
+                bytecode.prepare(found, self.cache.stacks())
             self.cache.touch(plan.key)
             yield found
 
-    def _build(self, plan: Plan, lock: int) -> None:
+    def _build(self, plan: Plan, lock: int) -> Stack:
         shared = {pair for stack in self.cache.stacks() for pair in stack.packages.items()}
         download = sum(size for name, size in plan.sizes.items() if (name, plan.packages[name]) not in shared)
         self.cache.make_room(int(download * UNPACKED), self.progress)
@@ -56,13 +56,11 @@ class Builder:
         self.progress(f"building {plan.title} on Python {plan.python.name}{to_fetch}")
         folder = self.cache.folder(plan.key)
         common = ("--cache-dir", self.cache.downloads)
-        # Python compiles what it imports, which is far less than everything, unless it has been told not to.
-        bytecode = ["--compile-bytecode"] if sys.dont_write_bytecode else []
         try:
             uv("venv", folder, "--no-project", "--python", plan.python.path, *common, locks=[lock])
             uv(
                 *("pip", "install", "--python", folder / "bin" / "python", "--no-deps", "--link-mode=hardlink"),
-                *(*common, *bytecode, *plan.flags),
+                *(*common, *plan.flags),
                 *(f"{name}=={version}" for name, version in plan.packages.items()),
                 settings=self.index.sources.settings,
                 locks=[lock],
@@ -73,10 +71,11 @@ class Builder:
             if isinstance(error, Uninstallable):
                 raise Uninstallable(f"{plan.title} does not install. {cause(str(error))}") from None
             raise
-        if not self.cache.find(plan.key):
+        if not (built := self.cache.find(plan.key)):
             raise Uninstallable(f"uv made an environment without a working Python from {plan.python.path}.")
         if self.cache.size() > self.cache.limit:  # the estimate was low
             self.cache.make_room(0, self.progress)
+        return built
 
 
 def activated(environment: Stack) -> dict[str, str]:

@@ -82,6 +82,15 @@ def test_the_same_packages_share_one_environment_apart_from_ours(dated):
     assert subprocess.run([sys.executable, "-c", "import toy"], capture_output=True).returncode == 1
 
 
+def test_bytecode_is_shared_only_for_the_same_source(dated, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    with stack(["toy==1", "dep==1"]) as first, stack(["toy==1", "dep==2"]) as second:
+        for package, shared in [("toy", True), ("dep", False)]:
+            one, other = (next(python.parents[1].rglob(f"{package}/__pycache__/*.pyc")) for python in (first, second))
+            assert one.samefile(other) == shared
+        assert versions(second, "toy", "dep") == ["1", "2"]
+
+
 def test_a_rebuilt_wheel_gets_a_new_environment(wheel, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "links"))
