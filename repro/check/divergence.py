@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import parity
 from ..outcome import Comparison, Measure
+from ..report.text import some
 from ..trace import Step, Stored, Trace
 from .evidence import Backward, Evidence, Window
 from .finding import Ledger
@@ -23,15 +24,16 @@ def agree(tensors: Sequence[Mapping[str, Stored | None]]) -> bool:
 def exempt(evidence: Evidence) -> set[str]:
     """Parameters that DDP was told to leave alone, and constants such as a mask of -inf."""
     names = {name for _, wrap in evidence.events("wrap") for name in wrap["ignored"]}
+    names |= evidence.private
     first = evidence.steps[0][0]
     return names | {name for name, held in first.step.before.items() if not held.finite and name not in first.trainable}
 
 
 def _without(step: Step, names: set[str]) -> Step:
-    parts = {part: getattr(step, part) for part in ("gradients", "before", "after")}
-    return dataclasses.replace(
-        step, **{p: {n: t for n, t in held.items() if n not in names} for p, held in parts.items()}
-    )
+    def rest(held: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: tensor for name, tensor in held.items() if name not in names}
+
+    return dataclasses.replace(step, gradients=rest(step.gradients), before=rest(step.before), after=rest(step.after))
 
 
 def _averaged_later(steps: Sequence[Sequence[Step]], difference: Measure) -> bool:
@@ -64,6 +66,8 @@ def _unsynced(backward: Backward, state: Mapping[str, Any]) -> _Cause | None:
     manual = "lightning.manual_backward" in backward.callers
     if state["inside"] and not manual and "lightning.training_step" in backward.callers:
         return "lightning-plain-backward", "calls backward() itself, so DDP never syncs", backward.location
+    if state["inside"] and not manual:
+        return "backward-inside-forward", "runs before DDP's forward has prepared the sync", backward.location
     if state["state"] == "no_sync":
         return "last-backward-unsynced", "runs the step's last micro-batch under no_sync", state["forward"]
     if state["state"] == "none" or (state["state"] == "spent" and state["bypass"]):
@@ -87,6 +91,8 @@ def _why_gradients(evidence: Evidence, windows: Sequence[Window], name: str) -> 
         thaws = [thaw["location"] for at, thaw in evidence.events("unfreeze") if at < first.number]
         detail = "unfreezes them after DDP was built" if thaws else "builds DDP while they are frozen"
         return "unfrozen-after-wrap", detail, thaws[-1] if thaws else wrap["location"]
+    if not any(window.sources.get(name) for window in windows):
+        return "gradients-without-backward", "steps on gradients that no backward() has put there", first.location
     lasts = [window.last for window in windows if window.last]
     if len(lasts) == len(windows) and agree([{name: last.after.get(name)} for last in lasts]):
         clip = first.clips[-1].location if first.clips else None
@@ -119,7 +125,9 @@ def _why_weights(evidence: Evidence, windows: Sequence[Window], name: str) -> _C
             return "rank-local-update", "finds weights that one rank has changed since the last step", first.location
         wraps = [wrap for _, wrap in evidence.events("wrap") if name in wrap["parameters"]]
         if not wraps:
-            return "weights-differ-at-start", "trains weights that no broadcast has made equal", first.built
+            calls = [call["location"] for _, call in evidence.events("outsider") if name in call["parameters"]]
+            where = calls[0] if calls else first.built
+            return "weights-differ-at-start", "uses weights that no broadcast has made equal", where
         for trace in evidence.traces:
             latest = [event for event in trace.events if event.kind in ("wrap", "load") and event.step < first.number]
             if latest[-1].kind == "load":
@@ -132,6 +140,20 @@ def _why_weights(evidence: Evidence, windows: Sequence[Window], name: str) -> _C
         detail = f"leaves the ranks with different learning rates ({shown})"
         return "rank-local-learning-rate", detail, steps[-1] if steps else first.built
     return "rank-local-update", "makes different updates from the same gradients", first.location
+
+
+def compare_buffers(evidence: Evidence, ledger: Ledger) -> None:
+    """No finding: a queue of a rank's own negatives looks just like a codebook that misses the others' samples."""
+    in_loss = {seen["name"] for _, seen in evidence.events("buffer_in_loss")}
+    apart: dict[str, None] = {}
+    for same in zip(*(trace.of_kind("buffers") for trace in evidence.traces)):
+        changed = [event.values["changed"] for event in same]
+        apart |= {name: None for name in sorted(in_loss) if not agree([{name: held.get(name)} for held in changed])}
+    if apart:
+        ledger.gaps.append(
+            f"one process: the loss depends on buffers that each rank updates from its own samples "
+            f"({some(list(apart))}). Unless that is meant, all-reduce their updates"
+        )
 
 
 def compare(evidence: Evidence, ledger: Ledger) -> int:

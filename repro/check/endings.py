@@ -69,10 +69,9 @@ def _out_of_step(ranks: Sequence[Rank], evidence: Evidence) -> tuple[str, Rank, 
     behind = [rank for rank in ranks if rank not in training]
     if training and behind:
         ahead = max(training, key=lambda rank: rank.backwards)
-        # A rank in a collective of its own, with no fewer backwards, has not run out of batches.
-        if all(r.backwards < ahead.backwards or "backward" not in ahead.place.collective for r in behind):
-            if not any(_alone_in(rank, ranks) for rank in behind):
-                return "uneven-inputs", ahead, "trains on a batch that another rank does not have"
+        fewer = all(r.backwards < ahead.backwards or "backward" not in ahead.place.collective for r in behind)
+        if fewer and not any(_alone_in(rank, ranks) for rank in behind):
+            return "uneven-inputs", ahead, "trains on a batch that another rank does not have"
     elif len({rank.backwards for rank in ranks}) > 1 and not any(_alone_in(rank, ranks) for rank in ranks):
         ahead = max(ranks, key=lambda rank: rank.backwards)
         return "uneven-inputs", ahead, "is reached after more batches than another rank has"
@@ -128,10 +127,11 @@ def _death(job: Job, blamed: Rank, evidence: Evidence) -> tuple[Finding, Rank]:
         )
     summary = f"rank {blamed.number} died first: {_failure(blamed, True).message}"
     step, bug = len(blamed.trace.steps) + 1, said.bugs[0].id if said.bugs else None
+    # The last pulse may be many lines old, but it names the file to look for in the fault handler's stack.
     lines = re.findall(r'File "(.*)", line (\d+)', blamed.fault)
     own = (blamed.place.location or "").rpartition(":")[0]
-    location = next((f"{file}:{line}" for file, line in lines if file == own), blamed.place.location)
-    return Finding(Verdict.CRASH, bug, summary, "is where it was last seen", location, step), blamed
+    location = next((f"{file}:{line}" for file, line in lines if file == own), None)
+    return Finding(Verdict.CRASH, bug, summary, "was running then" if location else "", location, step), blamed
 
 
 def _refused(error: Error, job: Job) -> bool:

@@ -42,6 +42,7 @@ class Backward:
     collectives: Mapping[str, str | None]
     terms: Sequence[Term]
     factors: Sequence[float]
+    divisors: Sequence[float]
     constants: Sequence[float]
     coupled: bool
     carried: Mapping[str, Stored] = field(default_factory=dict)
@@ -102,11 +103,15 @@ class Window:
 
 @dataclass(frozen=True)
 class Evidence:
-    """``steps`` has, for each step that all ranks took together, every rank's window."""
+    """``steps`` has, for each step that all ranks took together, every rank's window.
+
+    ``private`` are the parameters of optimizers that are each rank's own affair.
+    """
 
     traces: Sequence[Trace]
     steps: Sequence[Sequence[Window]]
     world: int
+    private: frozenset[str]
 
     def events(self, kind: str) -> list[tuple[int, Mapping[str, Any]]]:
         """From every rank, in order of the steps taken before them."""
@@ -119,13 +124,13 @@ def backward_from(number: int, values: Mapping[str, Any]) -> Backward:
     return Backward(**{**values, "number": number, "terms": terms})
 
 
-def _windows(trace: Trace) -> list[Window]:
+def _windows(trace: Trace, private: set[str | None]) -> list[Window]:
     windows: list[Window] = []
     sources: dict[str, list[Backward]] = {}
     backwards: list[Backward] = []
     clips: list[Clip] = []
     dropped: list[Mapping[str, Any]] = []
-    last, count = None, 0
+    last, count, begun = None, 0, 0
     for event in trace.events:
         if event.kind == "out_of_inputs":  # under Join, the ranks' steps no longer line up after this
             break
@@ -139,12 +144,29 @@ def _windows(trace: Trace) -> list[Window]:
             clips.append(Clip(count, **event.values))
         elif event.kind == "dropped":
             dropped.append(event.values)
-        elif event.kind == "begin" and len(windows) == event.step < len(trace.steps):
+        elif event.kind == "begin" and begun == event.step < len(trace.steps):
+            begun += 1
             step = trace.steps[event.step]
-            windows.append(Window(event.step + 1, step, backwards, sources, last, clips, dropped, **event.values))
-            backwards, clips, dropped = [], [], []
+            if event.values["built"] not in private:
+                windows.append(Window(len(windows) + 1, step, backwards, sources, last, clips, dropped, **event.values))
+                backwards, clips, dropped = [], [], []
     return windows
 
 
+def _private_optimizers(traces: Sequence[Trace]) -> tuple[set[str | None], set[str]]:
+    """The lines that build them, and what they hold: an inner loop's tensors, or a probe that one rank trains."""
+    begins = [[event.values for event in trace.of_kind("begin")] for trace in traces]
+    wrapped = {name for trace in traces for event in trace.of_kind("wrap") for name in event.values["parameters"]}
+    inner = {event.values["location"] for trace in traces for event in trace.of_kind("inner_loop")}
+    lines, names = set(), set()
+    for begin in (begin for rank in begins for begin in rank):
+        everywhere = all(any(other["built"] == begin["built"] for other in rank) for rank in begins)
+        if wrapped and wrapped.isdisjoint(begin["trainable"]) and (begin["built"] in inner or not everywhere):
+            lines.add(begin["built"])
+            names.update(begin["trainable"])
+    return lines, names
+
+
 def arrange(traces: Sequence[Trace], world: int) -> Evidence:
-    return Evidence(traces, list(zip(*map(_windows, traces))), world)
+    lines, names = _private_optimizers(traces)
+    return Evidence(traces, list(zip(*(_windows(trace, lines) for trace in traces))), world, frozenset(names))

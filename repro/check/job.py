@@ -181,9 +181,10 @@ class _Supervision:
         failed = any("type" in self._ends.get(pid, {"type": "died"}) for pid in over)
         running = [pulse for pid, pulse in ranks.items() if pid not in over]
         moving = [pulse for pulse in running if not pulse.get("parked")]
-        if self._launcher.poll() is not None and (not running or self._lasted("exited", True) > _GRACE_SECONDS):
-            if self._launcher.returncode or not running:
-                return Stop.EXITED
+        status = self._launcher.poll()
+        # A launch script may leave its ranks running in the background.
+        if status is not None and (not running or (status and self._lasted("exited", True) > _GRACE_SECONDS)):
+            return Stop.EXITED
         if failed:
             return Stop.FAILED if self._lasted("failed", True) > _GRACE_SECONDS else None
         if not moving and any(pulse.get("parked") for pulse in self._pulses.values()):

@@ -17,7 +17,7 @@ from .job import Job, Stop
 
 _MISSING = re.compile(r"can't open file '(.*)': \[Errno 2\]|: No module named ([\w.]+)$|^\S+: (.*): No such file", re.M)
 _ALWAYS = (
-    "buffers, such as BatchNorm's statistics, and evaluation",
+    "evaluation, and buffers that do not enter the loss, such as BatchNorm's statistics",
     "choices that look the same on purpose: a constant factor on the loss or the learning rate, and a loss or layer "
     "that compares the samples of one rank's batch",
 )
@@ -56,7 +56,9 @@ def _not_data_parallel(evidence: Evidence) -> str:
     """Why the ranks are not meant to hold the same model, or the empty string."""
     windows = [window for same in evidence.steps for window in same]
     wraps = [wrap for _, wrap in evidence.events("wrap")]
-    called = {name for window in windows for holder in (window, *window.backwards) for name in holder.collectives}
+    called = {
+        name for kind in ("backward", "begin") for _, seen in evidence.events(kind) for name in seen["collectives"]
+    }
     shapes = [{name: held.shape for name, held in window.step.before.items()} for window in evidence.steps[0]]
     if any(window.sharded for window in windows):
         return "the parameters are sharded, as by FSDP or DeepSpeed"
@@ -78,6 +80,7 @@ def _compare(job: Job, evidence: Evidence, folder: Path, ledger: Ledger) -> None
         return
     agreed = divergence.compare(evidence, ledger)
     if len(job.ranks) == evidence.world:
+        divergence.compare_buffers(evidence, ledger)
         weighting.compare(evidence, agreed, folder, ledger)
         schedule.compare(evidence, all(rank.finished for rank in job.ranks), ledger)
     sharding.compare(evidence, ledger)
@@ -87,6 +90,8 @@ def _compare(job: Job, evidence: Evidence, folder: Path, ledger: Ledger) -> None
     ignored = sorted({name for _, wrap in evidence.events("wrap") for name in wrap["ignored"]})
     if ignored:
         ledger.limits.append(f"{some(ignored)}, which DDP was told to ignore")
+    if evidence.private:
+        ledger.limits.append(f"{some(sorted(evidence.private))}, trained by an inner loop or on some ranks only")
     if any(window.compiled for window in evidence.steps[-1]):
         ledger.limits.append("torch.compile, which was switched off")
 

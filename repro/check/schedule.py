@@ -27,22 +27,18 @@ def _why_too_fast(evidence: Evidence, calls: Mapping[int, list[Mapping[str, Any]
     end = next((call["end"] for burst in calls.values() for call in burst if call["end"]), None)
     optimizers = len({same[0].step.optimizer for same in evidence.steps})
     taken //= optimizers
-    if (
-        epoch
-        and epoch > 1
-        and all(step % (epoch * optimizers) == 0 for step in calls)
-        and max(calls) < len(evidence.steps)
-    ):
-        if not end or end % world:
-            return "each epoch, so it runs through its epochs too fast"
+    by_epoch = epoch and epoch > 1 and all(step % (epoch * optimizers) == 0 for step in calls)
+    if by_epoch and min(calls) < len(evidence.steps) and (not end or end % world):
+        return "each epoch, so it runs through its epochs too fast"
     if end:
         spent = min((step for step, burst in calls.items() if burst[-1]["position"] >= end), default=None)
         if spent is not None and taken - spent // optimizers >= max(2, taken / 4):
-            return f"each update, so its {end} steps are used up after {spent // optimizers} updates of {taken} or more"
-        # Sized for the processes, it would span whole epochs of the unsharded loader, which may be a batch shorter.
-        if epoch and epoch > world and end % epoch == 0 and not finished:
-            if all(end % (world * epoch - short) for short in range(world)):
-                return f"each update, but its {end} steps are {end // epoch} epochs of one rank's updates"
+            return f"at a time, so its {end} steps are used up after {spent // optimizers} updates of {taken} or more"
+    if end and epoch and epoch > world and end % epoch == 0 and not finished:
+        # Sized for the processes, it would span whole epochs of the unsharded loader, which may be a little shorter.
+        sized = any(end % (world * epoch - short) == 0 for short in range(world + 1))
+        if not sized:
+            return f"each update, but its {end} steps are {end // epoch} epochs of one rank's updates"
     return "" if finished else None
 
 

@@ -46,7 +46,7 @@ def _training_loaders(trace: Trace) -> set[int]:
 
 def _passes(trace: Trace, loader: int) -> list[tuple[int, Mapping[str, Any], list[str]]]:
     """For each pass over the loader: the steps before it, its description, and its rows."""
-    rows = defaultdict(list)
+    rows: dict[int, list[str]] = defaultdict(list)
     for event in trace.of_kind("batch"):
         if event.values["loader"] == loader:
             rows[event.values["epoch"]] += event.values["rows"]
@@ -90,6 +90,21 @@ def _repeated_order(evidence: Evidence, loader: int, ledger: Ledger) -> None:
             ledger.mismatch("sampler-epoch-not-set", summary, detail, later["location"], step + 1)
 
 
+def _dealt_badly(evidence: Evidence, loader: int, ledger: Ledger) -> None:
+    step, described, _ = _passes(evidence.traces[0], loader)[0]
+    parts = described["replicas"] * described["dealt"]
+    if described["plain"] and parts > evidence.world:
+        summary = f"an epoch trains on only {evidence.world / parts:.0%} of the samples"
+        detail = f"has its samples split into {parts} shards, for {evidence.world} ranks"
+        ledger.mismatch("samples-left-out", summary, detail, described["location"], step + 1)
+    batches = [e.values["rows"] for e in evidence.traces[0].of_kind("batch") if e.values["loader"] == loader]
+    workers = described["workers"]
+    if 1 < workers < len(batches) and batches[0] == batches[1] != batches[workers]:
+        summary = f"each batch comes {workers} times, once from each DataLoader worker"
+        detail = "has workers that each read the whole iterable dataset"
+        ledger.mismatch("unsharded-data", summary, detail, described["location"], step + 1)
+
+
 def compare(evidence: Evidence, ledger: Ledger) -> None:
     steps: list[Sequence[Window]] = [same for same in evidence.steps if any(b.own for b in same[0].micro_batches)]
     varying = len({tuple(_inputs(same[0])) for same in steps}) > 1
@@ -104,3 +119,4 @@ def compare(evidence: Evidence, ledger: Ledger) -> None:
     for loader in sorted(set.intersection(*map(_training_loaders, evidence.traces))):
         _overlap(evidence, loader, ledger)
         _repeated_order(evidence, loader, ledger)
+        _dealt_badly(evidence, loader, ledger)

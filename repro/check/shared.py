@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from ..report.text import some
@@ -74,41 +73,60 @@ def _stale_gradients(windows: Sequence[Window], ledger: Ledger) -> None:
         spent |= numbers
 
 
-def _accumulation(windows: Sequence[Window], ledger: Ledger) -> None:
+def _misscaled(window: Window, world: int) -> tuple[float, str] | None:
+    """A framework promises the mean over the micro-batches. A script's own loop may sum them on purpose."""
+    count, backward = len(window.micro_batches), window.micro_batches[0]
+    factor = math.prod(backward.factors) / backward.scale
+    framework = [caller for caller in backward.callers if caller != "lightning.manual_backward"]
+    # For a loss that it takes to be divided by the global count, the Trainer also undoes DDP's average.
+    undivided = any(math.isclose(factor, expected, rel_tol=1e-3) for expected in (1, world))
+    if "transformers.training_step" in framework and undivided and _shares(window)[0] * count > 1.5 * factor:
+        return count * factor, "is a mean over one micro-batch, and the Trainer takes it for a share of the step"
+    twice = sum(math.isclose(divisor, count, rel_tol=1e-3) for divisor in backward.divisors) > 1
+    twice = twice and (count > 2 or len(backward.terms) == 1)  # (a + b) / 2 is a mean of two terms
+    if framework and twice and math.isclose(factor * count**2, 1, rel_tol=1e-3):
+        return 1 / count, "is divided by the number of micro-batches, and the framework divides it again"
+    return None
+
+
+def _accumulation(windows: Sequence[Window], world: int, ledger: Ledger) -> None:
     """Only for a mean over each micro-batch: a sum has no right scale."""
     means = [w for w in windows if w.micro_batches and all(b.leading and b.leading.mean for b in w.micro_batches)]
     means = [window for window in means if len({backward.location for backward in window.micro_batches}) == 1]
-    if not means:
+    whole = max(means, key=lambda window: len(window.micro_batches), default=None)
+    if not whole or len(whole.micro_batches) == 1:
         return
-    counts = Counter(len(window.micro_batches) for window in means)
-    full = max(counts, key=lambda count: (counts[count], count))
-    if full == 1:
-        return
-    whole = next(window for window in means if len(window.micro_batches) == full)
-    share = _shares(whole)[0]
-    backward = whole.micro_batches[0]
-    factor = math.prod(backward.factors) / backward.scale
-    divided = any(math.isclose(c * full, 1, rel_tol=0.01) for c in backward.factors)
-    framework = [caller for caller in backward.callers if not caller.endswith("manual_backward")]
-    detail = ""
-    if "transformers.training_step" in framework and math.isclose(factor, 1, rel_tol=0.01) and share > 1.5 / full:
-        size, detail = float(full), "is a mean over one micro-batch, and the Trainer takes it for a share of the step"
-    elif framework and sum(math.isclose(c * full, 1, rel_tol=1e-4) for c in backward.factors) > 1 and full > 2:
-        size, detail = 1 / full, "is divided by the number of micro-batches, and the framework divides it again"
-    elif framework and full == 2 and len(backward.terms) == 1 and backward.factors.count(0.5) > 1:
-        size, detail = 0.5, "is divided by the number of micro-batches, and the framework divides it again"
-    if detail:
-        summary = f"gradients are {size:.3g} times those of one large batch from optimizer step {whole.number}"
-        ledger.mismatch("accumulation-scale", summary, detail, backward.loss_location, whole.number, _stepped(whole))
+    full, where = len(whole.micro_batches), windows[0].backwards[0].loss_location if windows[0].backwards else None
+    wrong = _misscaled(whole, world)
+    if wrong:
+        summary = f"gradients are {wrong[0]:.3g} times those of one large batch from optimizer step {whole.number}"
+        ledger.mismatch("accumulation-scale", summary, wrong[1], where, whole.number, _stepped(whole))
+    divided = any(math.isclose(factor * full, 1, rel_tol=0.01) for factor in whole.micro_batches[0].factors)
     for window in means if divided else ():
         count = len(window.micro_batches)
-        if count < full and all(math.isclose(each, share, rel_tol=0.01) for each in _shares(window)):
-            summary = (
-                f"gradients are {count / full:.3g} times those of one large batch at optimizer step {window.number}"
-            )
+        if count < full and all(math.isclose(each, _shares(whole)[0], rel_tol=0.01) for each in _shares(window)):
+            summary = f"gradients are {count / full:.3g} times those of one large batch at step {window.number}"
             detail = f"is divided by {full} in a step that has only {count} of its {full} micro-batches"
-            where = means[0].micro_batches[0].loss_location
             ledger.mismatch("short-accumulation-window", summary, detail, where, window.number, _stepped(window))
+
+
+def _discarded(windows: Sequence[Window], ledger: Ledger) -> None:
+    """Micro-batches from the step's own line that no step ever sees. Once may be a bad batch that was dropped."""
+    used = {backward for window in windows for backward in window.micro_batches}
+    wasteful = []
+    for window in windows:
+        kept = window.micro_batches[-1:]
+        lost = [b for b in window.backwards if kept and b not in used and b.location == kept[0].location]
+        # Sharpness-aware training runs the same batch twice, and an inner loop does not divide its loss.
+        lost = [b for b in lost if b.inputs != kept[0].inputs and b.own.keys() == kept[0].own.keys()]
+        if lost and any(math.isclose(divisor, len(window.backwards)) for divisor in kept[0].divisors):
+            wasteful.append((window, len(lost)))
+    if len(wasteful) > max(1, len(windows) / 2):
+        window, count = wasteful[0]
+        summary = f"each step leaves out {count} of its {len(window.backwards)} micro-batches"
+        detail = "computes gradients that are reset before the optimizer steps"
+        where = window.backwards[0].location
+        ledger.mismatch("micro-batches-discarded", summary, detail, where, window.number, _stepped(window))
 
 
 def _shares(window: Window) -> list[float]:
@@ -121,4 +139,5 @@ def inspect(evidence: Evidence, ledger: Ledger) -> None:
     _clip_before_unscale(windows, ledger)
     _stale_gradients(windows, ledger)
     if all(finding.bug != "gradients-not-zeroed" for finding in ledger.findings):
-        _accumulation(windows, ledger)
+        _accumulation(windows, evidence.world, ledger)
+        _discarded(windows, ledger)

@@ -17,10 +17,14 @@ def _quote(error: Logged) -> str:
     return who + (error.headline if len(error.headline) <= _LONGEST else error.headline[:_LONGEST] + "...")
 
 
-def _bug(bug: Bug, lead: str) -> str:
+def _alternative(bug: Bug) -> str:
+    return wrap(f"{bug.id}: {bug.title}", "or: ") + "\n" + labelled([("when", bug.trigger), ("fix", bug.advice)])
+
+
+def _bug(bug: Bug) -> str:
     patch = f"ddp-repro fix {bug.id} -- LAUNCH COMMAND" if bug.fix else ""
     rows = [("cause", bug.cause), ("when", bug.trigger), ("fix", bug.advice), ("or run", patch)]
-    return wrap(f"{lead}{bug.id}: {bug.title}") + "\n" + labelled([*rows, ("see", " ".join(bug.links[:1]))])
+    return wrap(f"{bug.id}: {bug.title}") + "\n" + labelled([*rows, ("see", " ".join(bug.links[:1]))])
 
 
 def render(found: Explanation) -> str:
@@ -33,8 +37,8 @@ def render(found: Explanation) -> str:
         who = ", ".join(str(rank) for rank in found.peers if rank is not None)
         rows.append(("consequence", f"{f'rank {who}' if who else 'another rank'} only lost its connection or waited"))
     if found.bugs:
-        others = [_bug(bug, "The same error can also be ") for bug in found.bugs[1:]]
-        return "\n\n".join(filter(None, [_bug(found.bugs[0], ""), labelled(rows), *others]))
+        others = map(_alternative, found.bugs[1:])
+        return "\n\n".join(filter(None, [_bug(found.bugs[0]), labelled(rows), *others]))
     if first:
         head = "unknown error: it matches no bug in the catalogue"
     elif found.peers:

@@ -95,7 +95,7 @@ class Recorder:
             self.parameters[name] = parameter
         return self._names[id(parameter)]
 
-    def _build_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         if type(optimizer) not in self._wrapped:
             self._wrapped.add(type(optimizer))
@@ -131,7 +131,7 @@ class Recorder:
         self.trace.step(step)
         self.stepped(optimizer, step)
 
-    def _step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._stepping:  # a subclass or a wrapper is calling the optimizer inside it
             return original(optimizer, *args, **kwargs)
         closure = kwargs.get("closure", args[0] if args else None)
@@ -158,7 +158,9 @@ class Recorder:
             self._finish(optimizer, begun[0])
         return result
 
-    def _scaler_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(
+        self, original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         steps, self._loss_scale = self.trace.steps, float(scaler.get_scale())
         try:
             result = original(scaler, optimizer, *args, **kwargs)

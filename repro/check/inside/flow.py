@@ -7,6 +7,7 @@ gradient enters the autograd graph, the mark ends, and a hook tells whether a ba
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -16,7 +17,9 @@ from .sketch import tensors_in
 
 _MARK = "_ddp_repro_origin"
 # These take only a shape or a type from their argument.
-_IGNORES_VALUES = ("_like", "new_", "_as")
+_MAKES_NEW = re.compile(r"new_|.*_like$")
+# Of these only the first argument flows on: the others give a shape, or are statistics that get written.
+_READS_FIRST = re.compile(r"(to|.*_as|batch_norm|instance_norm)$")
 
 
 @dataclass
@@ -36,7 +39,7 @@ def _unmark(tensor: Any) -> Origin | None:
 
 def mark(value: Any, origin: Origin) -> None:
     for tensor in tensors_in(value):
-        if type(tensor) is torch.Tensor and tensor.is_floating_point():
+        if type(tensor) in (torch.Tensor, _Marked) and tensor.is_floating_point():
             tensor.__dict__[_MARK] = origin
             tensor.__class__ = _Marked
 
@@ -57,23 +60,23 @@ class _Marked(torch.Tensor):
         operands = _operands([*args, *(kwargs or {}).values()])
         origins = [(tensor, _unmark(tensor)) for tensor in operands if type(tensor) is cls]
         live = [(tensor, origin) for tensor, origin in origins if origin and origin.live]
-        lost = [origin for tensor, origin in live if not tensor.requires_grad]
+        name = getattr(function, "__name__", "")
+        read = [(t, origin) for t, origin in live if not _READS_FIRST.match(name) or t is operands[0]]
+        lost = [origin for tensor, origin in read if not tensor.requires_grad]
         attached = [tensor for tensor in operands if tensor.requires_grad] if lost else []
         try:
-            if len(origins) or not hasattr(torch._C, "DisableTorchFunctionSubclass"):
+            if origins:
                 result = function(*args, **(kwargs or {}))
             else:  # the marked argument is in a container that we do not search
-                with torch._C.DisableTorchFunctionSubclass():
+                with getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)():
                     result = function(*args, **(kwargs or {}))
-            name = getattr(function, "__name__", "")
             outputs = _operands([args[0] if name == "__setitem__" else result])
-            if live and outputs and not any(part in name for part in _IGNORES_VALUES):
-                _pass_on(outputs, live[0][1], lost, attached, name)
+            if read and outputs and not _MAKES_NEW.match(name):
+                _pass_on(outputs, read[0][1], lost, attached, name)
             return result
         finally:
             for tensor, origin in live:
-                if not (lost and attached and tensor.requires_grad and origin in lost):
-                    mark(tensor, origin)
+                mark(tensor, origin)
 
 
 def _pass_on(outputs: list[Any], origin: Origin, lost: list[Origin], attached: list[Any], name: str) -> None:

@@ -61,6 +61,7 @@ class Forwards:
         self._first_layer: dict[str, Any] | None = None
         self._starved: dict[int, str] = {}
         self._origins: list[flow.Origin] = []
+        self.outsiders: dict[Any, str | None] | None = {}  # modules called for the first loss, and from where
         self._traced = 0
         self._tracing = False
 
@@ -107,11 +108,11 @@ class Forwards:
             wrapper.inside = False
 
     def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.in_backward or not self._journal.active:
+        if self.in_backward or not self._journal.active or torch.jit.is_tracing():
             return original(module, *args, **kwargs)
         depth = getattr(self._thread, "depth", 0)
         if not depth or self._first_layer is None:
-            with self._journal.watching("the model's inputs"):
+            with contextlib.suppress(Exception):  # under vmap, say; equal gradients still show equal samples
                 self._enter(module, [args, kwargs], outermost=not depth)
         self._thread.depth = depth + 1
         try:
@@ -126,6 +127,8 @@ class Forwards:
     def _enter(self, module: Any, arguments: Any, outermost: bool) -> None:
         if outermost:
             self._journal.advance()
+            if self.outsiders is not None and self.wrappers and module not in self.wrappers:
+                self.outsiders.setdefault(module, places.here())
         if not torch.is_grad_enabled():
             if outermost and not module.training and any(id(module) in w.modules for w in self.wrappers.values()):
                 self._loaders.latest = None  # an evaluation

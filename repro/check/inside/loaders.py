@@ -20,7 +20,8 @@ _MOST_BATCHES = 2000  # of one loader, so that a long evaluation costs little
 
 def _samplers(loader: Any) -> list[Any]:
     """The loader's sampler and those that it wraps."""
-    found, pending = [], [loader.batch_sampler, loader.sampler]
+    found: list[Any] = []
+    pending = [loader.batch_sampler, loader.sampler]
     while pending and len(found) < 16:
         sampler = pending.pop(0)
         if sampler is not None:
@@ -92,6 +93,9 @@ class Loaders:
             epoch=str(getattr(shard, "epoch", "")),
             seed=str(getattr(shard, "seed", "")),
             plain=type(shard) is torch.utils.data.DistributedSampler,
+            # accelerate's sampler deals out the batches of the one that it wraps.
+            dealt=max((int(getattr(sampler, "num_processes", 1)) for sampler in samplers), default=1),
+            workers=loader.num_workers if isinstance(loader.dataset, torch.utils.data.IterableDataset) else 0,
             replicas=int(getattr(shard, "num_replicas", 0)),
         )
 

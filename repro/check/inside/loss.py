@@ -89,6 +89,7 @@ class Loss:
     def __init__(self, roots: list[Any]) -> None:
         self.terms: list[dict[str, Any]] = []
         self.factors: list[float] = []  # the constants that multiply the whole loss, outermost first
+        self.divisors: list[float] = []  # the inverses of those that were written as a division
         self.constants: list[float] = []  # those, and the ones that multiply a part of it
         self.coupled = False  # a part is no sum over items: a ratio or a root of sums, or code that we cannot read
         self._hooks: list[Any] = []
@@ -106,7 +107,7 @@ class Loss:
         if kind == "_DDPSink":
             # It passes each of the forward's tensors through, and lists them in order.
             edges = node.next_functions
-            return [(*edges[output], trunk)] if output < len(edges) and edges[output][0] else []
+            return [(edges[output][0], edges[output][1], trunk)] if output < len(edges) and edges[output][0] else []
         reduction, constant = _reduction(node), _constant(node)
         if reduction and not (kind in ("Sum", "Mean") and reduction[1] == 1 and self._of_a_scalar(node)):
             self._add_term(node, *reduction)
@@ -115,6 +116,7 @@ class Loss:
             self.constants.append(float(constant))
             if trunk:
                 self.factors.append(float(constant))
+                self.divisors += [float(1 / constant)] if kind == "Div" else []
         elif kind not in _KEEPS_VALUES | _BRANCHES and not reduction:
             self.coupled = self.coupled or kind != "AccumulateGrad"
             return []

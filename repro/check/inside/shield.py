@@ -123,7 +123,11 @@ class _Shadow:
         return original(given if seen == path else seen, *args, **kwargs)
 
     def _change(self, original: Callable[..., Any], given: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-        return original(self._writable(path), *args, **kwargs)
+        return original(self._writable(self._resolved(path)), *args, **kwargs)
+
+    def _resolved(self, path: str) -> str:
+        """A link that the job made may point at a real file."""
+        return self._absolute(os.path.realpath(self._seen(path)))
 
     def _open(self, original: Callable[..., Any], given: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         mode = args[0] if args else kwargs.get("mode", "r") if "flags" not in kwargs else kwargs["flags"]
@@ -131,6 +135,7 @@ class _Shadow:
         if kwargs.get("opener"):  # it comes back through os.open
             self._busy.now = False
             return original(given, *args, **kwargs)
+        path = self._resolved(path)
         special = os.path.exists(path) and not os.path.isfile(path)
         if not writes or special:
             return self._read(original, given, path, *args, **kwargs)
@@ -169,6 +174,8 @@ class _Shadow:
         return names if original.__name__ == "listdir" else _Entries(entries[name] for name in names)
 
     def _link(self, original: Callable[..., Any], source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if original.__name__ == "link":  # a second name for the real file would let writes through
+            source = self._guard(self._change)(lambda path: path, source)
         return self._guard(self._change)(lambda path: original(source, path, *args, **kwargs), target)
 
     def _save(self, original: Callable[..., Any], values: Any, *args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ class Updates:
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._journal.active:
             with self._journal.watching("gradient clipping"):
-                limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+                limit: Any = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
                 self._journal.event(
                     "clip",
                     location=places.here(),

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...trace import Step, Stored
 from ...training.recorder import Recorder
 from . import places
+from .buffers import Buffers
 from .collectives import Collectives
 from .forwards import Forwards, Wrapper
 from .journal import Journal
@@ -56,9 +57,12 @@ class Watcher(Recorder):
         self._loaders = Loaders(journal)
         self._forwards = Forwards(journal, self._loaders)
         self._collectives = Collectives(journal)
+        self._buffers = Buffers(journal)
         self._updates = Updates(journal, self._gradients)
         self._built: weakref.WeakKeyDictionary[Any, tuple[str | None, bool]] = weakref.WeakKeyDictionary()
         self._in_ddp: set[int] = set()
+        self._have_stepped: set[str | None] = set()  # the lines that built them
+        self._inner_loops: set[str | None] = set()
         self._fed: set[str] = set()
         self._wraps = self._backwards = self._since_step = self._steps_alone = 0
         self._compiled = False
@@ -161,14 +165,19 @@ class Watcher(Recorder):
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
         with self._journal.watching("an optimizer"):
-            under_way = any(wrapper.location for wrapper in self._forwards.wrappers.values())
-            self._built.setdefault(optimizer, (places.here(), under_way))
+            location = places.here()
+            self._built.setdefault(optimizer, (location, location in self._have_stepped))
 
     def _held(self, optimizer: Any) -> list[Any]:
-        """Nothing for an inner loop's optimizer: one that is built during training, for tensors outside DDP."""
+        """Nothing for an inner loop's optimizer: one that is built again and again, for tensors outside DDP."""
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        under_way = self._built.get(optimizer, (None, False))[1]
-        return [] if under_way and not any(id(parameter) in self._in_ddp for parameter in held) else held
+        location, again = self._built.get(optimizer, (None, False))
+        if again and self._in_ddp and not any(id(parameter) in self._in_ddp for parameter in held):
+            if location not in self._inner_loops:
+                self._inner_loops.add(location)
+                self._journal.event("inner_loop", location=location)
+            return []
+        return held
 
     def _name_the_rest(self) -> None:
         """Name what the optimizers hold outside DDP, after the largest module that owns it."""
@@ -185,6 +194,15 @@ class Watcher(Recorder):
             self._name(parameter, f"tensor{len(self.parameters)}")
         self._describe_stack(unnamed[0])
 
+    def _watch_outsiders(self) -> None:
+        """A teacher or a target network gets no broadcast from DDP, and must still be the same on every rank."""
+        outsiders, self._forwards.outsiders = self._forwards.outsiders or {}, None
+        for module, location in outsiders.items():
+            new = [parameter for parameter in module.parameters() if id(parameter) not in self._names]
+            if new and not any(map(_sharded, new)):
+                self._watch_model(module)
+                self._journal.event("outsider", location=location, parameters=[self._names[id(p)] for p in new])
+
     def _gradients(self) -> dict[str, Stored]:
         return {name: self.store(p.grad) for name, p in self.parameters.items() if p.is_leaf and p.grad is not None}
 
@@ -199,8 +217,11 @@ class Watcher(Recorder):
                 self._journal.park("alone")
         return result
 
-    def _scaler_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return super()._scaler_step(original, *args, **kwargs) if self._journal.active else original(*args, **kwargs)
+    def _scaler_step(
+        self, original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        step = functools.partial(super()._scaler_step, original) if self._journal.active else original
+        return step(scaler, optimizer, *args, **kwargs)
 
     def _begin(self, optimizer: Any) -> Step:
         with self._journal.watching("an optimizer"):
@@ -221,11 +242,16 @@ class Watcher(Recorder):
 
     def stepped(self, optimizer: Any, step: Step) -> None:
         self._since_step = 0
+        self._have_stepped.add(self._built.get(optimizer, (None,))[0])
         self._journal.advance(steps=self.trace.steps)
         self._collectives.expire()
         self._fed.update(name for name, gradient in step.gradients.items() if gradient and gradient.norm)
         starved = {id(self.parameters[name]): name for name in step.gradients if name not in self._fed}
         self._forwards.follow(starved if self.trace.steps < _FOLLOWED_STEPS else {})
+        self._buffers.expire()
+        if self.trace.steps < _FOLLOWED_STEPS:
+            with self._journal.watching("buffers"):
+                self._buffers.record([ddp.module for ddp in self._forwards.wrappers])
         if self.trace.steps >= self._limit:
             self._journal.park("steps")
 
@@ -247,6 +273,7 @@ class Watcher(Recorder):
         with self._journal.watching("a backward"):
             record = self._forwards.take()
             self._name_the_rest()
+            self._watch_outsiders()
             record["carried"] = {name: stored for name, stored in self._gradients().items() if stored.norm}
             # Registered now, so that they see what the script's own hooks have made of a gradient.
             trainable = ((name, p) for name, p in self.parameters.items() if p.requires_grad)
@@ -303,6 +330,7 @@ class Watcher(Recorder):
             terms=loss.terms if loss else [],
             factors=loss.factors if loss else [],
             coupled=loss.coupled if loss else True,
+            divisors=loss.divisors if loss else [],
             constants=loss.constants if loss else [],
         )
         self._collectives.used = {}
