@@ -22,8 +22,9 @@ _original: Any = None
 
 
 def _trainable(module: Any) -> list[tuple[dict[str, Any], str, Any]]:
-    # Lightning's training_step runs inside the call and may step the optimizer, which would leave a copy stale.
-    if not torch.is_grad_enabled() or hasattr(type(module), "training_step"):
+    # jit.trace would record the copies. Lightning's training_step runs inside the call, and may step the
+    # optimizer, which would leave them stale.
+    if not torch.is_grad_enabled() or torch._C._get_tracing_state() or hasattr(type(module), "training_step"):
         return []
     # Attention reads its output layer's weights, and never calls that layer.
     owners = module.modules() if isinstance(module, nn.MultiheadAttention) else [module]

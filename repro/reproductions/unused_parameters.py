@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 WORLD_SIZE = 2
-NEEDS = ("torch>=1.6",)
+NEEDS = ("torch>=1.11",)
 VARIANTS = {
     "torch": {"expect": "crash", "why": "No rank calls the extra layer, so its bucket is never all-reduced."},
     "lightning": {

@@ -97,6 +97,10 @@ def run_alone(python, bug_id, folder, *variant):
     return subprocess.run([python, script, *variant], cwd=folder, capture_output=True, text=True, timeout=600)
 
 
+def test_the_static_graph_assert_is_known_as_old_torch_spaces_it():
+    assert catalogue.find("static-graph-accumulation").signed("expect_autograd_hooks_INTERNAL ASSERT FAILED at")
+
+
 def test_the_table_covers_every_reproduction():
     assert tuple(TODAY) == reproductions.available()
     assert [bug_id for bug_id in TODAY if catalogue.find(bug_id).original] == WITH_ORIGINAL

@@ -109,6 +109,7 @@ def layer_and_input(kind):
         "max_norm": lambda: nn.Embedding(5, 4, max_norm=0.5),
         "sparse": lambda: nn.Embedding(5, 4, sparse=True),
         "lazy": lambda: nn.LazyLinear(4),
+        "traced": lambda: torch.jit.trace(nn.Sequential(nn.Linear(4, 4)), torch.ones(4)),
         "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4))),
     }
     x = torch.arange(4) if kind in ("max_norm", "sparse") else torch.randn(2, 3, 4, requires_grad=True)
@@ -148,8 +149,35 @@ def test_the_stashing_fix_keeps_the_weights_of_the_forward(spawn):
 
 
 def test_the_stashing_fix_changes_nothing_for_unusual_layers(spawn):
-    kinds = ("clamped", "max_norm", "sparse", "lazy", "scripted")
+    kinds = ("clamped", "max_norm", "sparse", "lazy", "traced", "scripted")
     assert spawn(compare_with_stock_torch, kinds, False, world_size=1) == [len(kinds)]
+
+
+def gain_after_two_steps_in_one_call():
+    import torch
+
+    class Task(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.25)
+            for _ in range(2):
+                optimizer.zero_grad()
+                self.gain.square().backward()
+                optimizer.step()
+
+        forward = training_step  # as Lightning redirects it
+
+    fixes.apply(STASHING)
+    task = Task()
+    task()
+    return task.gain.item()
+
+
+def test_the_stashing_fix_lets_a_training_step_update_its_own_parameter(spawn):
+    assert spawn(gain_after_two_steps_in_one_call, world_size=1) == [0.25]
 
 
 @pytest.mark.parametrize(

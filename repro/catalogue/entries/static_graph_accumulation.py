@@ -18,7 +18,7 @@ BUG = Bug(
     ),
     affected=(Affected("torch", ">=1.11"),),
     signatures=(
-        r"expect_autograd_hooks_\s+INTERNAL ASSERT FAILED",
+        r"expect_autograd_hooks_\s*INTERNAL ASSERT FAILED",
         r"run_backward.*returned NULL without setting an (error|exception)",
     ),
     fix=Fix(
