@@ -1,7 +1,8 @@
 """Lightning's Bagua strategy fails with "can't set attribute" under manual optimization.
 
 https://github.com/Lightning-AI/pytorch-lightning/issues/12534
-Install, on Python 3.9: pip install torch==1.11.0 pytorch-lightning==1.6.0 bagua-cuda113==0.9.0 'protobuf<4'
+Install, on Python 3.9: uv pip install --only-binary bagua-cuda113 --exclude-newer 2022-04-01
+    torch==1.11.0 pytorch-lightning==1.6.0 bagua-cuda113==0.9.0
 Run: python bagua_manual_optimization.py [VARIANT]. It starts its own ranks, and needs no GPU.
 
 Lightning's strategy and Bagua's wrapper, hooks, buckets and algorithm are the real ones. Bagua's native layer is
