@@ -11,7 +11,10 @@ from ..trace import Step, Stored, Trace
 
 @dataclass(frozen=True)
 class Term:
-    """A sum or a mean in the loss. ``gradient`` is what it is multiplied by, without the scaler's factor."""
+    """A sum or a mean in the loss. ``gradient`` is what it is multiplied by, without the scaler's factor.
+
+    It is not ``certain`` to be a term if that multiplier is itself trained, and may depend on the batch.
+    """
 
     kind: str
     mean: bool
@@ -19,6 +22,7 @@ class Term:
     inside: float
     gradient: float
     location: str | None
+    certain: bool
     coarse: bool = False
 
     @property

@@ -16,6 +16,8 @@ from .finding import Judgement, Ledger
 from .job import Job, Stop
 
 _MISSING = re.compile(r"can't open file '(.*)': \[Errno 2\]|: No module named ([\w.]+)$|^\S+: (.*): No such file", re.M)
+# gloo's threads do this now and then as Python shuts down, after all the training.
+_ABORT_AT_EXIT = "terminate called without an active exception"
 _ALWAYS = (
     "evaluation, and buffers that do not enter the loss, such as BatchNorm's statistics",
     "choices that look the same on purpose: a constant factor on the loss or the learning rate, and a loss or layer "
@@ -112,7 +114,9 @@ def _gaps_in_the_run(job: Job, evidence: Evidence, timeout: float) -> list[str]:
         gaps.append(f"only {len(job.ranks)} of the {evidence.world} ranks ran on this machine, under watch")
     if job.stop is Stop.TIMED_OUT:
         gaps.append(f"no optimizer step came for {timeout:g} s. If the script needs longer, raise --timeout")
-    elif job.status or (job.status is not None and any(rank.died for rank in job.ranks) and job.stop is Stop.FAILED):
+    elif any(rank.died for rank in job.ranks) and job.stop is Stop.FAILED:
+        gaps.append("a rank's process vanished")
+    elif job.status and not (_ABORT_AT_EXIT in job.output and all(rank.finished for rank in job.ranks)):
         gaps.append(f"the command exited with status {job.status}, although no rank was seen to fail")
     return gaps
 

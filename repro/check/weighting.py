@@ -57,7 +57,8 @@ def _peers(windows: Sequence[Window], shares: Sequence[float]) -> list[list[_Ite
         for index in range(min(counts) if looped or len(counts) == 1 else 0):
             weights = [terms[index].gradient if looped else terms[index].weight for *_, terms in alike]
             groups.append([_Item(r, p, b, t[index], shares[r] * w) for (r, p, b, t), w in zip(alike, weights)])
-    return [group for group in groups if len({item.rank for item in group}) > 1]
+    groups = [group for group in groups if len({item.rank for item in group}) > 1]
+    return [group for group in groups if all(item.term.certain for item in group) or not _uneven(group)]
 
 
 def _uneven(items: Sequence[_Item]) -> bool:

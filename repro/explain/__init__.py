@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ __all__ = ["Explanation", "candidates", "from_stream", "from_text"]
 
 # A launcher's report of a rank's end, and the errors of a rank that it stops.
 _SECOND_HAND = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception|SignalException|CalledProcessError|^Keyb")
+_signed_by = functools.lru_cache(maxsize=16)(catalogue.signed_by)  # every rank prints the same error
 _MOST_PEERS = 64
+_MOST_WAITS = 1 << 19  # characters
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def candidates(error: str, context: str) -> list[Bug]:
     def clues(bug: Bug) -> int:
         return sum(bool(re.search(clue, context) or re.search(clue, error)) for clue in bug.clues)
 
-    signed = catalogue.signed_by(error)
+    signed = _signed_by(error)
     # A bug whose error is a common one has clues, and shares the signature with none: the error alone is no evidence.
     if not any(clues(bug) or not bug.clues for bug in signed):
         return []
@@ -52,13 +55,14 @@ def from_stream(stream: BinaryIO) -> Explanation:
     peers: dict[int | None, None] = {}
     waits = ""  # where each waiting rank was: together they tell one hang from another
     for error in errors.find(lines.read(stream)):
-        bugs = _bugs(error, error.traceback)
+        bugs = _bugs(error, error.context)
         hang = bool(bugs) and bugs[0].symptom is Verdict.HANG
         if hang or (not bugs and PEER_LOST.search(error.text)):
             waited = _earlier(waited, error) if hang else waited
             if len(peers) < _MOST_PEERS:
                 peers[error.rank] = None
-                waits += error.traceback
+            if len(waits) < _MOST_WAITS:
+                waits += error.context
         elif bugs:
             known = _earlier(known, error)
         elif _SECOND_HAND.search(error.headline):
@@ -69,7 +73,7 @@ def from_stream(stream: BinaryIO) -> Explanation:
     others = tuple(peers)
     if known:
         before = unknown if unknown and unknown.traceback and unknown.line < known.line else None
-        return Explanation(tuple(_bugs(known, known.traceback)), known, before, others)
+        return Explanation(tuple(_bugs(known, known.context)), known, before, others)
     if waited and not (unknown and unknown.traceback and unknown.line < waited.line):
         return Explanation(tuple(_bugs(waited, waits)), waited, None, tuple(r for r in others if r != waited.rank))
     return Explanation((), unknown or ended, None, others)

@@ -17,6 +17,8 @@ _SPAWNED = re.compile(r"-- Process (\d{1,9}) terminated")
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|/bin/[\w-]+$")
 _MESSAGE_LINES = 12
 _TRACEBACK_LINES = 400
+_RECENT_LINES = 24
+_SHORTEST_WRAPPED = 20
 _LONGEST_LINE = 4000
 _MOST_SOURCES = 256
 _PASTED_LINES = 200
@@ -30,6 +32,11 @@ class Logged:
     rank: int | None
     message: tuple[str, ...]
     traceback: str
+    before: str = ""  # the writer's last lines, for clues where a traceback was cut off or mixed with another
+
+    @property
+    def context(self) -> str:
+        return f"{self.traceback}\n{self.before}"
 
     @property
     def headline(self) -> str:
@@ -53,6 +60,7 @@ class Logged:
 @dataclass
 class _Writer:
     traceback: deque[str] = field(default_factory=lambda: deque(maxlen=_TRACEBACK_LINES))
+    recent: deque[str] = field(default_factory=lambda: deque(maxlen=_RECENT_LINES))
     since_frame: int = 0
     rank: int | None = None
     line: int = 0
@@ -60,30 +68,38 @@ class _Writer:
 
     def close(self) -> Iterator[Logged]:
         if self.message:
-            yield Logged(self.line, self.rank, tuple(self.message), "\n".join(self.traceback))
+            yield Logged(self.line, self.rank, tuple(self.message), "\n".join(self.traceback), "\n".join(self.recent))
             self.message = []
             self.traceback.clear()
 
 
 def find(lines: Iterable[Line]) -> Iterator[Logged]:
     """Not in order: an error is complete only when its writer moves on."""
-    signatures = [re.compile(signature) for bug in catalogue.bugs() for signature in bug.signatures] + [PEER_LOST]
+    signatures = [re.compile(text) for text in {s for bug in catalogue.bugs() for s in bug.signatures}] + [PEER_LOST]
     writers: dict[tuple[str, ...], _Writer] = {}
     pasted: list[str] = []
-    found = False
+    found, source, long = False, tuple[str, ...](), False
     for number, line in enumerate(lines):
-        if line.source not in writers and len(writers) >= _MOST_SOURCES:
-            yield from writers.pop(next(iter(writers))).close()
-        writer = writers.get(line.source) or writers.setdefault(line.source, _Writer())
         text = line.text
+        spawned, frame, header = _SPAWNED.search(text), _FRAME.search(text), "Traceback (most recent" in text
+        # The rest of a line that a terminal wrapped has no prefix of its own.
+        if line.source or not long or spawned or frame or header or text.startswith("    ") or _RAISED.match(text):
+            source = line.source
+        long = len(text) > _SHORTEST_WRAPPED or text.lstrip().startswith("File") or text.endswith("Error:")
+        if source not in writers:
+            if len(writers) >= _MOST_SOURCES:
+                yield from writers.pop(next(iter(writers))).close()
+            writers[source] = _Writer()
+        writer = writers[source]
         if number < _PASTED_LINES:
             pasted.append(text[:_LONGEST_LINE])
-        spawned, frame = _SPAWNED.search(text), _FRAME.search(text)
         start = None if frame else _start(text, writer, signatures)
-        if spawned or frame or start is not None or "Traceback (most recent" in text:
+        if spawned or frame or header or start is not None:
             yield from writer.close()
         writer.rank = int(spawned[1]) if spawned else writer.rank if line.rank is None else line.rank
-        writer.since_frame = 0 if frame else writer.since_frame + 1
+        writer.since_frame = 0 if frame or header else writer.since_frame + 1
+        if writer.since_frame > _RECENT_LINES and not writer.message:
+            writer.traceback.clear()
         if start is not None:
             found = True
             writer.line, writer.message = number, [text[start : start + _LONGEST_LINE]]
@@ -91,13 +107,13 @@ def find(lines: Iterable[Line]) -> Iterator[Logged]:
             writer.message.append(text[:_LONGEST_LINE])
             if len(writer.message) >= _MESSAGE_LINES:
                 yield from writer.close()
-        elif frame or (writer.traceback and writer.since_frame < 16):
-            writer.traceback.append(text[:300])
-        elif writer.since_frame > 200:
-            writer.traceback.clear()
+        else:
+            writer.recent.append(text[:300])
+            if frame or header or writer.traceback:
+                writer.traceback.append(text[:300])
     for writer in writers.values():
         yield from writer.close()
-    whole = Logged(0, None, tuple(pasted), "\n".join(pasted))
+    whole = Logged(0, None, tuple(pasted), "")
     if not found and any(catalogue.signed_by(text) for text in whole.readings):  # a wrapped message without its type
         yield whole
 
@@ -107,10 +123,10 @@ def _start(text: str, writer: _Writer, signatures: list[re.Pattern[str]]) -> int
     raised = ("Error" in text or "Exception" in text or "Interrupt" in text) and _RAISED.search(text)
     if raised and not re.match(r"\s*(│.*)?(raise|except|class)\b", text):
         return raised.start()
-    if len(text) > 20 and not (writer.message and _signed(" ".join(writer.message), signatures)):
+    # A known message without its type, unless it is the rest of the error just before it.
+    if (len(writer.message) > 2 and not _signed(" ".join(writer.message), signatures)) or not writer.message:
         hit = next(filter(None, (signature.search(text) for signature in signatures)), None)
-        if hit and not (writer.message and len(writer.message[0]) < 40):
-            return max(0, hit.start() - 200)
+        return max(0, hit.start() - 200) if hit else None
     return None
 
 

@@ -13,8 +13,11 @@ from typing import Any, BinaryIO
 
 BLOCK = 1 << 16
 # A block without any of these is skipped unread, which is what makes gigabytes quick.
-_MARKS = ("Error", "Exception", 'File "', "Traceback", "what()", "imed out", "timeout", "Expected to", "by peer")
-_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|#033|\^\[|\u241b)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*\x07|[\x00\ufeff]")
+_MARKS = ("Error", "Exception", 'File "', "Traceback", "what()", "Timed out", "Watchdog", "Expected to", "by peer")
+_MARK = re.compile("|".join(map(re.escape, _MARKS)))
+_LINES_AFTER = 32  # a mark, for its message or its line of source, among other ranks' lines
+_LINES_AT_START = 200  # of what may be a pasted message without any mark
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|#033|\^\[|\u241b)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*\x07|\ufeff")
 _PREFIX = re.compile(
     r"""\s{0,8}(?:
         \[rank(?P<rank>\d+)\]:                                  # torch
@@ -99,10 +102,11 @@ def _line(text: str) -> Line:
 
 
 def read(stream: BinaryIO) -> Iterator[Line]:
-    follows = True  # the first block, and the one after an error, whose message may go on in it
+    wanted = _LINES_AT_START
     for block in _blocks(stream):
         block = block.replace("\x00", "")  # UTF-16 that was appended to another encoding
-        marked = any(mark in block for mark in _MARKS)
-        if marked or follows:
-            yield from (_line(text) for text in re.split(r"[\r\n]+", _COLOUR.sub("", block)) if text)
-        follows = marked or (follows and not block)
+        if wanted > 0 or any(mark in block for mark in _MARKS):
+            for text in filter(None, _COLOUR.sub("", block).replace("\r", "\n").split("\n")):
+                wanted = max(wanted, _LINES_AFTER) if _MARK.search(text) else wanted - 1 - len(text) // 1000
+                if wanted > 0:
+                    yield _line(text)

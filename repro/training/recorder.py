@@ -134,7 +134,7 @@ class Recorder:
     def _step(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._stepping:  # a subclass or a wrapper is calling the optimizer inside it
             return original(optimizer, *args, **kwargs)
-        closure = kwargs.get("closure", args[0] if args else None)
+        closure: Any = kwargs.get("closure", args[0] if args else None)
         begun: list[Step] = []
 
         def closure_then_record() -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ _KEEPS_VALUES = {
 _BRANCHES = {"Add", "Sub", "Where"}
 _MEAN = 1  # at::Reduction
 _MOST_TERMS = 256
+
+
+class _Path(Enum):
+    """How a node is reached from the loss."""
+
+    TRUNK = auto()
+    BRANCH = auto()
+    PRODUCT = auto()  # times something trained: a task's learnt weight, or another statistic of the batch
 
 
 def _kind(node: Any) -> str:
@@ -94,43 +103,48 @@ class Loss:
         self.coupled = False  # a part is no sum over items: a ratio or a root of sums, or code that we cannot read
         self._hooks: list[Any] = []
         self._seen: set[Any] = set()
-        pending = [(root.grad_fn, root.output_nr, True) for root in roots if root.grad_fn and root.numel() == 1]
+        pending = [(root.grad_fn, root.output_nr, _Path.TRUNK) for root in roots if root.grad_fn and root.numel() == 1]
         self.coupled = len(pending) < len(roots)
         while pending and len(self.terms) < _MOST_TERMS:
             pending += self._visit(*pending.pop())
 
-    def _visit(self, node: Any, output: int, trunk: bool) -> list[tuple[Any, int, bool]]:
+    def _visit(self, node: Any, output: int, path: _Path) -> list[tuple[Any, int, _Path]]:
         if (node, output) in self._seen:
             return []
         self._seen.add((node, output))
         kind, below = _kind(node), _inputs(node)
         if kind == "_DDPSink":
-            # It passes each of the forward's tensors through, and lists them in order.
-            edges = node.next_functions
-            return [(edges[output][0], edges[output][1], trunk)] if output < len(edges) and edges[output][0] else []
+            # It passes the forward's outputs through, in order. Before them come DDP's own arguments.
+            wanted = node.needs_input_grad[2 if hasattr(node, "state_dict") else 1 :]
+            return [(child, number, path) for child, number in below[sum(wanted[:output]) :][: wanted[output]]]
         reduction, constant = _reduction(node), _constant(node)
-        if reduction and not (kind in ("Sum", "Mean") and reduction[1] == 1 and self._of_a_scalar(node)):
-            self._add_term(node, *reduction)
+        if kind == "Sum" and _kind(below[0][0]) == "Stack" and _size(node) == len(below[0][0].next_functions):
+            below = _inputs(below[0][0])  # another way to write a + b
+        elif reduction and not (kind in ("Sum", "Mean") and reduction[1] == 1 and self._of_a_scalar(node)):
+            self._add_term(node, *reduction, certain=path is not _Path.PRODUCT)
             return []
-        if constant is not None and constant.numel() == 1:
+        elif constant is not None and constant.numel() == 1:
             self.constants.append(float(constant))
-            if trunk:
+            if path is _Path.TRUNK:
                 self.factors.append(float(constant))
                 self.divisors += [float(1 / constant)] if kind == "Div" else []
+        elif kind == "Mul":
+            path = _Path.PRODUCT
         elif kind not in _KEEPS_VALUES | _BRANCHES and not reduction:
             self.coupled = self.coupled or kind != "AccumulateGrad"
             return []
-        return [(child, number, trunk and len(below) == 1) for child, number in reversed(below)]
+        path = _Path.BRANCH if path is _Path.TRUNK and len(below) > 1 else path
+        return [(child, number, path) for child, number in reversed(below)]
 
     @staticmethod
     def _of_a_scalar(node: Any) -> bool:
         """``loss.mean()`` of what is one number already, as opposed to a mean over a batch of one."""
         return not getattr(node, "_saved_self_sym_sizes", getattr(node, "_saved_self_sizes", ()))
 
-    def _add_term(self, node: Any, mean: bool, count: float) -> None:
+    def _add_term(self, node: Any, mean: bool, count: float, certain: bool) -> None:
         inside = _factor_inside(node) if _kind(node) in ("Sum", "Mean") else 1.0
         term = {"kind": _kind(node), "mean": mean, "count": count, "inside": inside, "gradient": 0.0}
-        term["location"] = _location(node)
+        term.update(location=_location(node), certain=certain)
         self.terms.append(term)
         self._hooks.append(node.register_hook(functools.partial(self._reached, term)))
 

@@ -131,6 +131,7 @@ class Spare(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.pooler, self.never, self.teacher = network(), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(8, 4)
+        self.trust = nn.Parameter(torch.ones(()))
         self.mask = nn.Parameter(torch.tensor([0, float("-inf")]), requires_grad=False)
 
     def forward(self, x):
@@ -139,11 +140,12 @@ class Spare(nn.Module):
             self.teacher.weight.lerp_(self.body[0].weight[:4], 0.1)
             self.teacher.bias.lerp_(self.body[0].bias[:4], 0.1)
             target = self.teacher(x)
-        return {"loss": F.mse_loss(out, target), "pooled": torch.tanh(self.pooler(out))}
+        loss = torch.stack([F.mse_loss(out, target) * self.trust.exp(), F.l1_loss(out, target) * self.trust]).sum()
+        return {"rows": len(x), "pooled": torch.tanh(self.pooler(out)), "loss": loss}
 
 
 def spare_layers():
-    """A head that is never called, one whose output is dropped, a teacher, and a compressing hook."""
+    """A head that is never called, one whose output is dropped, a teacher, learnt task weights and a compressing hook."""
     model = DDP(Spare(), find_unused_parameters=True)
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -1,0 +1,68 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+SCRIPTS = Path(__file__).with_name("scripts")
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture
+def scripts():
+    return SCRIPTS
+
+
+@pytest.fixture
+def forked():
+    """The cheapest launcher."""
+    return [sys.executable, str(SCRIPTS / "fork.py")]
+
+
+@pytest.fixture
+def port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return str(free.getsockname()[1])
+
+
+@pytest.fixture
+def torchrun(port):
+    return [str(BIN / "torchrun"), "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
+
+
+@pytest.fixture
+def work(tmp_path):
+    """The user's folder."""
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def ddp_repro(work):
+    def run(*arguments, **options):
+        command = [str(BIN / "ddp-repro"), *map(str, arguments)]
+        return subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=600, **options)
+
+    return run
+
+
+@pytest.fixture
+def check(ddp_repro, tmp_path):
+    """Runs the installed command. The result has the JSON's fields, ``status``, ``text``, ``bugs`` and ``line``."""
+
+    def run(*command, options=()):
+        path = tmp_path / "check.json"
+        done = ddp_repro("check", "--json", path, *options, "--", *command)
+        assert path.exists(), done.stdout + done.stderr
+        result = SimpleNamespace(**json.loads(path.read_text()), status=done.returncode, text=done.stdout)
+        path.unlink()
+        result.bugs = [finding["bug"] for finding in result.findings]
+        file, _, number = ((result.findings or [{}])[0].get("location") or "").rpartition(":")
+        result.line = Path(file).read_text().splitlines()[int(number) - 1] if file else ""
+        return result
+
+    return run

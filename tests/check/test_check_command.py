@@ -1,0 +1,123 @@
+"""What check promises beside its verdict: the user's files, no process left, and clear refusals."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+FILES = ("last.ckpt", "best.ckpt", "model.safetensors", "scores.npy", "old/1.ckpt", "previous/kept.ckpt")
+
+
+def snapshot(folder):
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("sandbox", ["1", "0"])
+def test_no_file_changes_although_the_script_sees_its_writes(sandbox, check, forked, scripts, work, monkeypatch):
+    monkeypatch.setenv("DDP_REPRO_SANDBOX", sandbox)
+    elsewhere = work.parent / "runs"
+    for path in [work / "train.log", *(elsewhere / name for name in FILES)]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("precious")
+    (elsewhere / "link").symlink_to(work / "train.log")
+    (elsewhere / "runs.db").touch()
+    before = snapshot(work.parent)
+    result = check(*forked, scripts / "writer.py", elsewhere, options=["--steps", "3"])
+    assert (result.verdict, result.steps) == ("match", 3), result.text
+    assert snapshot(work.parent) == before
+    weaker = any("shielded from Python" in line for line in result.not_checked)
+    assert weaker or sandbox == "1"
+
+
+def test_the_sandbox_holds_other_programs_too(check, work):
+    (work / "train.log").write_text("precious")
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no mount namespace")
+    result = check("sh", "-c", "echo lost > train.log; cat train.log; rm train.log; exit 7")
+    assert (result.verdict, result.output) == ("inconclusive", "lost")
+    assert "status 7" in result.reason
+    assert (work / "train.log").read_text() == "precious"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_no_rank_outlives_the_command(ending, forked, scripts, work, tmp_path):
+    command = [Path(sys.executable).with_name("ddp-repro"), "check", "--steps", "100000", "--", *forked]
+    (work / "train.py").write_text((scripts / "slips.py").read_text().replace("range(2)", "range(10**6)"))
+    checking = psutil.Popen([*command, "train.py", "none"], cwd=work, env={**os.environ, "TMPDIR": str(tmp_path)})
+    try:
+        deadline = time.monotonic() + 120
+        while len(list(tmp_path.glob("ddp-*/*.jsonl"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.1)
+        job = checking.children(recursive=True)
+    finally:
+        checking.send_signal(ending)
+        checking.wait(60)
+    assert len(job) == 3
+    _, alive = psutil.wait_procs(job, timeout=20)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert ending == signal.SIGKILL or not list(tmp_path.glob("ddp-*"))
+
+
+def test_an_endless_script_that_is_not_distributed_is_stopped(check, work):
+    (work / "train.py").write_text(
+        "import torch\nnet = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(net.parameters(), lr=0.1)\n"
+        "while True:\n    net(torch.ones(2)).sum().backward()\n    optimizer.step()\n"
+    )
+    result = check(sys.executable, "train.py")
+    assert (result.status, result.verdict) == (3, "inconclusive")
+    assert "not distributed" in result.reason
+
+
+def test_a_job_that_never_starts_times_out(check):
+    result = check("sleep", "600", options=["--timeout", "1"])
+    assert (result.status, result.verdict) == (3, "inconclusive")
+    assert "raise --timeout" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--", sys.executable, "absent.py"], "absent.py does not exist"),
+        (["--", sys.executable, "-m", "absent"], "absent does not exist"),
+        (["--", "no-such-launcher", "train.py"], "'no-such-launcher' does not exist"),
+        (["--", sys.executable, "-I", "train.py"], "ignores PYTHONPATH"),
+        ([], "no launch command"),
+        (["--steps", "0", "--", "true"], "1 or more"),
+        (["--timeout", "nan", "--", "true"], "seconds above 0"),
+    ],
+)
+def test_bad_input_is_refused(arguments, message, ddp_repro):
+    done = ddp_repro("check", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_script_that_torchrun_cannot_find_is_refused(ddp_repro, torchrun):
+    done = ddp_repro("check", "--", *torchrun, "absent.py")
+    assert done.returncode == 2
+    assert "absent.py does not exist" in done.stderr
+
+
+def test_all_three_commands_work_on_a_script_named_repro(ddp_repro, torchrun, scripts, work, monkeypatch):
+    shutil.copy(scripts / "cases" / "static_graph_changes.py", work / "repro.py")
+    monkeypatch.setenv("PYTHONPATH", ".")
+    checked = ddp_repro("check", "--html", "page.html", "--", *torchrun, "repro.py")
+    assert checked.returncode == 1
+    assert "cause       repro.py:" in checked.stdout
+    assert "verified: with the fix for static-graph-changed" in checked.stdout
+    assert max(len(line) for line in checked.stdout.splitlines() if "ddp-repro fix" not in line) <= 80
+    assert "static-graph-changed" in (work / "page.html").read_text()
+
+    crashed = subprocess.run([*torchrun, "repro.py"], cwd=work, capture_output=True, text=True)
+    assert ddp_repro("explain", input=crashed.stderr).stdout.startswith("static-graph-changed: ")
+
+    fixed = ddp_repro("fix", "static-graph-changed", "--", *torchrun, "repro.py")
+    assert fixed.returncode == 0
+    assert all(f"fix static-graph-changed is active in rank {rank}" in fixed.stderr for rank in (0, 1))
