@@ -102,8 +102,10 @@ def text(answer: Answer) -> str:
         rows += [
             ("between", _between(answer)),
             ("yanked, not tried", ", ".join(answer.passed_over)),
-            ("also differs", ", ".join(_difference(answer, each) for each in answer.differences) or "nothing"),
         ]
+        if answer.good.packages:
+            differences = ", ".join(_difference(answer, each) for each in answer.differences)
+            rows.append(("also differs", differences or "nothing"))
     if answer.control:
         finding = f"{answer.control.version} is {answer.control.result} among its neighbour's packages"
         rows.append(("control", f"{finding}, so the cause is in what also differs. Bisect that next."))

@@ -48,6 +48,9 @@ class Bench:
         """The trial in the first of ``requests`` that installs and imports, or else the skip of the last."""
         log = self.journal.new_log(f"{release.package}-{release.version}")
         trial = unbuilt = Trial(str(release.version), release.date, purpose, Seen(Result.SKIPPED), log)
+        if unmet := probe.unmet(release):
+            log.write_text(f"{unmet}\n")
+            return dataclasses.replace(unbuilt, seen=Seen(Result.UNSUPPORTED, unmet))
         keys = set()
         for request in requests:
             try:

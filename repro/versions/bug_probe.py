@@ -8,11 +8,14 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from .. import reproductions
 from ..catalogue import Bug
+from ..catalogue.entry import Affected
 from ..errors import CannotRun
 from ..outcome import Verdict
 from ..reproduce import reproduce, requirements
 from .cache import Stack
+from .index import Release
 from .probes import brief, failure, import_failure, last_error, stop_if_disk_full
 from .resolve import parse
 from .trial import Mishap, Result, Seen
@@ -38,6 +41,14 @@ class BugProbe:
             given.add("lightning")  # a script would prefer it to the release under test
         return tuple(text for text in requirements(self.bug) if parse(text).name not in given)
 
+    def unmet(self, release: Release) -> str:
+        for need in map(parse, reproductions.script(self.bug.id).variants[0].needs):
+            if need.name == release.package and not Affected(need.name, str(need.specifier)).covers(
+                str(release.version)
+            ):
+                return f"the reproduction needs {need}"
+        return ""
+
     def run(self, stack: Stack, package: str, log: Path) -> Seen:
         try:
             found = reproduce(self.bug, python=stack.interpreter, timeout=self.timeout, first_variant_only=True)
@@ -46,7 +57,8 @@ class BugProbe:
             stop_if_disk_full(str(error), log)
             return Seen(Result.SKIPPED, f"does not import: {last_error(str(error))}", mishap=Mishap.MISSING_MODULE)
         attempt = found.attempt
-        detail = brief(f"{attempt.verdict}: {attempt.reason}" if attempt.reason else attempt.verdict)
+        parts = ("" if attempt.verdict is Verdict.UNSUPPORTED else attempt.verdict, attempt.reason)
+        detail = brief(": ".join(filter(None, parts)))
         result = Result.BAD if found.bug == self.bug.id else _RESULTS.get(attempt.verdict, Result.CHANGED)
         # Asked only now, because a script may have to prepare its own imports, as Bagua's does.
         skip = import_failure(stack, package, log) if result is Result.CHANGED else None

@@ -32,10 +32,14 @@ class Builder:
         self.cache = Cache.configured()
         self.index = Index()
         self.progress = progress
+        self._plans: dict[str, Plan] = {}
 
     def plan(self, request: Request) -> Plan:
-        self.cache.root.mkdir(parents=True, exist_ok=True)
-        return resolve(request, self.index, self.cache.downloads)
+        """The same request always gets the same plan, even if the index gains a release meanwhile."""
+        if (name := repr(request)) not in self._plans:
+            self.cache.root.mkdir(parents=True, exist_ok=True)
+            self._plans[name] = resolve(request, self.index, self.cache.downloads)
+        return self._plans[name]
 
     @contextlib.contextmanager
     def built(self, plan: Plan) -> Iterator[Stack]:

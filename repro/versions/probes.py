@@ -17,6 +17,7 @@ from ..errors import BadInput, CannotRun
 from . import process
 from .cache import Stack
 from .environments import activated
+from .index import Release
 from .trial import Mishap, Result, Seen
 
 SKIP_STATUS = 125
@@ -43,6 +44,9 @@ class Probe(Protocol):
     @property
     def identity(self) -> object:
         """All that its results depend on, as JSON."""
+
+    def unmet(self, release: Release) -> str:
+        """Why it cannot run on a release, if that is known without building an environment."""
 
     def run(self, stack: Stack, package: str, log: Path) -> Seen: ...
 
@@ -120,6 +124,9 @@ class CommandProbe:
         files = [Path(word) for word in self.command if os.path.isfile(word) and os.access(word, os.R_OK)]
         digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.stat().st_size < 10**7]
         return [list(self.command), self.match and self.match.pattern, self.timeout, os.getcwd(), digests]
+
+    def unmet(self, release: Release) -> str:
+        return ""
 
     def run(self, stack: Stack, package: str, log: Path) -> Seen:
         if skip := import_failure(stack, package, log):

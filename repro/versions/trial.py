@@ -108,6 +108,8 @@ class Answer:
 
     @property
     def differences(self) -> list[Difference]:
+        if not (self.good.packages and self.bad.packages):
+            return []
         good, bad = ({"python": trial.python, **trial.packages} for trial in (self.good, self.bad))
         names = sorted((good.keys() | bad.keys()) - {self.package}, key=lambda name: (name != "python", name))
         return [Difference(name, good.get(name), bad.get(name)) for name in names if good.get(name) != bad.get(name)]
