@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -80,6 +81,22 @@ def through_pytorch() -> None:
     assert not result.skipped, result.skipped
 
 
+def die_on_rank_one() -> None:
+    import torch.distributed as dist
+
+    dist.barrier()
+    if dist.get_rank() == 1:
+        print(time.time())
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(60)  # the worst case: a peer that does not notice
+
+
+def seconds_to_report_a_death(launcher: Any) -> float:
+    launch = launcher.run(die_on_rank_one, world_size=RANKS)
+    assert launch.failures[0].rank == 1
+    return time.time() - float(launch.reports[1].stdout)
+
+
 def seconds(launch: Callable[[], object]) -> float:
     started = time.perf_counter()
     launch()
@@ -106,6 +123,7 @@ def main() -> int:
         times: dict[str, list[float]] = {name: [] for name in launchers}
         for name in [*slow, *list(fast) * 10] * rounds:  # interleaved, so that drift falls on all alike
             times[name].append(seconds(launchers[name]))
+        slowest_report = max(seconds_to_report_a_death(launcher) for _ in range(20))
     medians = {name: statistics.median(values) for name, values in times.items()}
     for name, median in medians.items():
         print(f"{name:22} {median:7.3f} s  (median of {len(times[name])})")
@@ -113,6 +131,7 @@ def main() -> int:
     overhead = medians["ddp-repro"] / medians["bare fork server"]
     print(f"{speed_up:.0f} times as fast as PyTorch's harness (target: at least {AT_LEAST_TIMES_PYTORCH})")
     print(f"{overhead:.2f} times the bare fork server's time (target: at most {AT_MOST_TIMES_BARE})")
+    print(f"a dead rank was reported within {slowest_report:.2f} s (the slowest of 20)")
     return 0 if speed_up >= AT_LEAST_TIMES_PYTORCH and overhead <= AT_MOST_TIMES_BARE else 1
 
 

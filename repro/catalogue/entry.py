@@ -15,12 +15,13 @@ from ..outcome import Environment, Verdict
 
 
 class Onset(IntEnum):
-    """When a bug shows. Of two bugs in one cell, the earlier is the one that is seen."""
+    """When a bug takes hold. Of two bugs in one cell, the earlier is the one that is seen."""
 
+    BEFORE_ANY_SYNC = 0
     FIRST_BACKWARD = 1
     END_OF_FIRST_BACKWARD = 2
     NEXT_FORWARD = 3
-    NEVER_RAISES = 4
+    LATER = 4
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class Bug:
     clues: tuple[str, ...] = ()
     fix: Fix | None = None
     original: OriginalStack | None = None
-    onset: Onset = Onset.NEVER_RAISES
-    strikes: Callable[[Cell, Traits], bool] = field(default=lambda cell, traits: False, repr=False)
+    onset: Onset = Onset.LATER
+    strikes: Callable[[Cell, Traits, Environment], bool] = field(default=lambda cell, traits, stack: False, repr=False)
 
     def signed(self, error: str) -> bool:
         return any(re.search(signature, error) for signature in self.signatures)

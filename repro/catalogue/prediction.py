@@ -11,7 +11,7 @@ from . import Bug, bugs, find, signed_by
 
 def striking(cell: Cell, traits: Traits, environment: Environment) -> list[Bug]:
     """The bugs that the cell triggers on this stack, in the order that they would show."""
-    found = [bug for bug in bugs() if bug.strikes(cell, traits) and bug.affects(environment)]
+    found = [bug for bug in bugs() if bug.strikes(cell, traits, environment) and bug.affects(environment)]
     return sorted(found, key=lambda bug: bug.onset)
 
 

@@ -15,6 +15,7 @@ from ..errors import CannotRun
 from .inside.job import REQUEST_BYTES
 
 SCRIPT = Path(__file__).with_name("inside") / "server.py"
+_NAMES_IN_A_REQUEST = 16
 _IMPORT_SECONDS = 600  # a first import from a network disk can take minutes
 
 # Native thread pools do not survive a fork, and without NVML torch starts the CUDA driver to count GPUs.
@@ -56,9 +57,10 @@ class ForkServer:
         modules = list(modules)
         with self._importing:
             new = [module for module in modules if module not in self._imports]
-            if new:
-                errors, self.hazard = self._ask({"preload": new})
-                self._imports.update({module: errors.get(module, "") for module in new})
+            for start in range(0, len(new), _NAMES_IN_A_REQUEST):
+                names = new[start : start + _NAMES_IN_A_REQUEST]
+                errors, self.hazard = self._ask({"preload": names})
+                self._imports.update({module: errors.get(module, "") for module in names})
         return {module: self._imports[module] for module in modules if self._imports[module]}
 
     def _ask(self, message: Mapping[str, object]) -> tuple[dict[str, str], str]:

@@ -16,6 +16,7 @@ from ..launch.inside.job import Named
 from ..launch.launcher import DEFAULT_TIMEOUT, Launch, Launcher
 from ..outcome import Attempt, Fixed, Outcome, Prediction, Verdict
 from ..trace import Trace, read_trace
+from ..training import drivers
 from ..training.drivers import driver, release
 from . import evidence, repeatability
 
@@ -31,7 +32,7 @@ class Prover:
 
     def __init__(self, launcher: Launcher, folders: Sequence[Path] = (), timeout: float | None = None) -> None:
         self._launcher, self._timeout = launcher, timeout
-        self._folders = tuple(str(folder.resolve()) for folder in folders)
+        self._folders = tuple(map(str, folders))  # not resolved: each node of a cluster has its own current folder
         self._traits: dict[str, Traits] = {}
         self._references: dict[object, dict[str, bytes]] = {}
 
@@ -52,7 +53,7 @@ class Prover:
         reason = self._stack_lacks(cell) or _workload_lacks(cell, self.traits(cell))
         if reason:
             return Prediction(Verdict.UNSUPPORTED, reason=reason)
-        self._launcher.preload(driver(cell.framework).imports(self._launcher.environment))
+        self._preload(cell)
         return catalogue.predict(cell, self.traits(cell), self._launcher.environment)
 
     def traits(self, cell: Cell) -> Traits:
@@ -71,13 +72,17 @@ class Prover:
 
     def attempt(self, cell: Cell, fix_ids: Sequence[str] = (), prepare: Callable[[], None] | None = None) -> Attempt:
         """Train the cell once and judge it. Each rank applies the fixes, then calls ``prepare``."""
-        self._launcher.preload([_JOBS, *driver(cell.framework).imports(self._launcher.environment)])
+        self._preload(cell)
         started = time.monotonic()
         with self._launcher.folder() as folder:
             call = Named(f"{_JOBS}:train_cell"), cell, self._folders, tuple(fix_ids), prepare
             launch = self._launcher.run(*call, world_size=cell.world_size, timeout=self._limit(cell), folder=folder)
             attempt = launch.failed() or self._judge(catalogue.with_fixes(cell, fix_ids), folder)
         return dataclasses.replace(attempt, seconds=time.monotonic() - started)
+
+    def _preload(self, cell: Cell) -> None:
+        libraries = driver(cell.framework).imports(self._launcher.environment)
+        self._launcher.preload([_JOBS, f"{drivers.__name__}.{cell.framework}", *libraries])
 
     def _stack_lacks(self, cell: Cell) -> str:
         environment = self._launcher.environment

@@ -25,7 +25,7 @@ class WorkloadError(Exception):
 
 def load_factory(spec: str, folders: Sequence[str]) -> Callable[[], Any]:
     module_name, function = spec.split(":")
-    sys.path[:0] = folders
+    sys.path[:0] = map(os.path.abspath, folders)
     shadow = next((path for f in folders if os.path.isfile(path := os.path.join(f, "repro.py"))), None)
     if module_name == "repro" and shadow:  # the user's repro.py, not this package
         found = importlib.util.spec_from_file_location("users_repro", shadow)

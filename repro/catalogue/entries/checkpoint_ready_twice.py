@@ -1,9 +1,9 @@
 from ...cell import Cell, Checkpointing, Traits
-from ...outcome import Verdict
+from ...outcome import Environment, Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 
-def _strikes(cell: Cell, traits: Traits) -> bool:
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     twice = traits.checkpoints_a_parameter_twice or cell.find_unused_parameters
     return cell.checkpointing is Checkpointing.REENTRANT and twice and not cell.static_graph
 

@@ -20,6 +20,8 @@ BUG = Bug(
     signatures=(
         r"expect_autograd_hooks_\s*INTERNAL ASSERT FAILED",
         r"run_backward.*returned NULL without setting an (error|exception)",
+        # Up to torch 2.0.1, a first manual_backward under no_sync teaches DDP an empty graph.
+        r"training graph has changed in this iteration, e.g., one parameter is unused in first iteration",
     ),
     fix=Fix(
         summary="syncs the warm-up micro-batch; static_graph stays on",
@@ -27,5 +29,5 @@ BUG = Bug(
     ),
     original=OriginalStack("3.9", ("torch==2.0.1", "lightning==2.0.2", "transformers==4.30.2"), "2023-07-14"),
     onset=Onset.END_OF_FIRST_BACKWARD,
-    strikes=lambda cell, traits: cell.static_graph and cell.skips_sync,
+    strikes=lambda cell, traits, stack: cell.static_graph and cell.skips_sync,
 )

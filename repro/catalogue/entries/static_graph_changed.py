@@ -25,5 +25,5 @@ BUG = Bug(
         overrides=lambda cell: {"static_graph": False, "find_unused_parameters": True} if cell.static_graph else {},
     ),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, traits: cell.static_graph and traits.graph_changes,
+    strikes=lambda cell, traits, stack: cell.static_graph and traits.graph_changes,
 )

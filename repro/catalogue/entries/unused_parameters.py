@@ -32,7 +32,7 @@ BUG = Bug(
         "which gives both torch's wording and Lightning's.",
     ),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, traits: (
+    strikes=lambda cell, traits, stack: (
         traits.leaves_parameters_unused
         and traits.backwards == 1
         and not (cell.find_unused_parameters or cell.static_graph)

@@ -17,7 +17,7 @@ unsupported = lightning_setup.unsupported
 
 
 def imports(environment: Environment) -> tuple[str, ...]:
-    return (lightning_setup.package_name("lightning.fabric", environment),)
+    return lightning_setup.imports("lightning.fabric", environment)
 
 
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:

@@ -18,7 +18,7 @@ unsupported = lightning_setup.unsupported
 
 
 def imports(environment: Environment) -> tuple[str, ...]:
-    return (lightning_setup.package_name("lightning.pytorch", environment),)
+    return lightning_setup.imports("lightning.pytorch", environment)
 
 
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:

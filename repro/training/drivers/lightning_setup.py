@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 from ...cell import Cell, Precision
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
 _STANDALONE = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
 
-def package_name(name: str, environment: Environment) -> str:
-    return name if environment.lightning else _STANDALONE[name]
+def imports(name: str, environment: Environment) -> tuple[str, ...]:
+    """The package, and what it would otherwise import in every rank."""
+    name = name if environment.lightning else _STANDALONE[name]
+    return name, f"{name}.plugins.environments", "torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook"
 
 
 def package(name: str) -> Any:
@@ -50,6 +53,12 @@ def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
 
         def node_rank(self) -> int:
             return seat.rank
+
+    # Callbacks that other packages register are no part of a cell, and the search for them is an eighth of its time.
+    for name in ("trainer.connectors.callback_connector", "fabric"):
+        module = sys.modules.get(f"{lightning.__name__}.{name}")
+        if module and hasattr(module, "_load_external_callbacks"):
+            vars(module)["_load_external_callbacks"] = lambda *group: []
 
     kind, _, index = seat.device.partition(":")
     chosen = {
