@@ -39,7 +39,9 @@ class BugProbe:
         given: set[str] = {canonicalize_name(package), *(parse(text).name for text in others)}
         if "pytorch-lightning" in given:
             given.add("lightning")  # a script would prefer it to the release under test
-        return tuple(text for text in requirements(self.bug) if parse(text).name not in given)
+        needed = (text for text in requirements(self.bug) if parse(text).name not in given)
+        # Either serves, but until 2022 the name "lightning" belonged to an unrelated project.
+        return tuple("pytorch-lightning" if text == "lightning" else text for text in needed)
 
     def unmet(self, release: Release) -> str:
         for need in map(parse, reproductions.script(self.bug.id).variants[0].needs):
