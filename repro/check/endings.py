@@ -96,8 +96,8 @@ def _stall(job: Job, evidence: Evidence, verdict: Verdict, summary: str) -> tupl
     return Finding(verdict, bug, summary, detail, blamed.place.location, step, names, where), blamed
 
 
-def _identify(error: Error, evidence: Evidence) -> str | None:
-    bugs = explain.candidates(_text(error), error.place.text)
+def _identify(error: Error, evidence: Evidence, seen: str = "") -> str | None:
+    bugs = explain.candidates(_text(error), error.place.text + seen)
     if bugs and bugs[0].id in _UNUSED and evidence.events("backward"):
         return unused_parameter_bug(evidence)
     return bugs[0].id if bugs else None
@@ -111,7 +111,7 @@ def _first_sentence(error: Error) -> str:
 
 def _crash(job: Job, blamed: Rank, evidence: Evidence) -> Finding:
     assert blamed.error
-    bug = _identify(blamed.error, evidence)
+    bug = _identify(blamed.error, evidence, "broadcast_buffers" if blamed.rebroadcast else "")
     names = _short_of_parameters(blamed) if bug in (*_UNUSED, "static-graph-changed") else ()
     summary = f"rank {blamed.number} failed first: {_first_sentence(blamed.error)}"
     others = tuple(f"rank {r.number} then lost its connection" for r in job.ranks if r.error and _waited(r))

@@ -74,7 +74,10 @@ class Error:
 
 @dataclass(frozen=True)
 class Rank:
-    """A rank as the job left it. ``died`` is when its process vanished without a word."""
+    """A rank as the job left it. ``died`` is when its process vanished without a word.
+
+    ``rebroadcast`` says that DDP overwrote the buffers between its last two forwards, before any backward.
+    """
 
     number: int
     world: int
@@ -82,6 +85,7 @@ class Rank:
     place: Place
     backwards: int
     training: bool
+    rebroadcast: bool
     parked: str
     finished: bool
     error: Error | None
@@ -240,6 +244,7 @@ class _Supervision:
             place=_place(end if raised else pulse),
             backwards=latest.get("backwards", 0),
             training=latest.get("training", True),
+            rebroadcast=latest.get("rebroadcast", False),
             parked=pulse.get("parked", ""),
             finished=finished,
             error=_error(end) if raised else None,

@@ -126,9 +126,21 @@ def enter(scratch: str) -> None:
         _freeze(file)
     _mount(real, scratch, flags=_BIND | _RECURSIVE)
     os.chdir(cwd)
-    os.makedirs(f"{scratch}/sandboxed", exist_ok=True)
-    _mount("tmpfs", f"{scratch}/sandboxed", "tmpfs")
-    os.mkdir(f"{scratch}/sandboxed/yes")
+    if _takes_writes(cwd, folders):
+        os.makedirs(f"{scratch}/sandboxed", exist_ok=True)
+        _mount("tmpfs", f"{scratch}/sandboxed", "tmpfs")
+        os.mkdir(f"{scratch}/sandboxed/yes")
+
+
+def _takes_writes(folder: str, covered: list[str]) -> bool:
+    """Not if it has mounts below it, or in a user namespace another group. Python's shield then goes on top."""
+    if not any(f"{folder}/".startswith(f"{root}/") for root in covered):
+        return False
+    try:
+        os.utime(folder)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def _can_enter(scratch: str) -> bool:

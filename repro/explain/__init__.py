@@ -40,9 +40,11 @@ def candidates(error: str, context: str) -> list[Bug]:
         return sum(bool(re.search(clue, context) or re.search(clue, error)) for clue in bug.clues)
 
     signed = _signed_by(error)
-    # A bug whose error is a common one has clues, and shares the signature with none: the error alone is no evidence.
+    # A bug whose error is a common one has clues, and without any of them the error is no evidence for it.
     if not any(clues(bug) or not bug.clues for bug in signed):
         return []
+    if any(map(clues, signed)):
+        signed = [bug for bug in signed if clues(bug) or not bug.clues]
     return sorted(signed, key=lambda bug: (-clues(bug), bool(bug.clues)))
 
 

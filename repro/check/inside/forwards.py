@@ -96,6 +96,8 @@ class Forwards:
             return original(ddp, *args, **kwargs)
         self._journal.advance(training=torch.is_grad_enabled() and ddp.module.training)
         if torch.is_grad_enabled():
+            again = wrapper.state == "sync" and getattr(ddp, "broadcast_buffers", False) is not False
+            self._journal.advance(rebroadcast=again and next(ddp.module.buffers(), None) is not None)
             wrapper.state = "sync" if ddp.require_backward_grad_sync else "no_sync"
             wrapper.location = places.here()
         wrapper.inside = True

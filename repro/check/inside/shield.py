@@ -171,7 +171,11 @@ class _Shadow:
         homes = [home for home in (path, self._copies + path) if os.path.isdir(home)]
         entries = {entry.name: entry for home in homes for entry in list(os.scandir(home))}
         names = [name for name in entries if os.path.lexists(self._seen(os.path.join(path, name)))]
-        return names if original.__name__ == "listdir" else _Entries(entries[name] for name in names)
+        return (
+            names
+            if original.__name__ == "listdir"
+            else _Entries(_Entry(entries[n], os.path.join(os.fsdecode(given), n)) for n in names)
+        )
 
     def _link(self, original: Callable[..., Any], source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         if original.__name__ == "link":  # a second name for the real file would let writes through
@@ -203,9 +207,13 @@ class _Shadow:
             _replace(owner, "open", self._guard(self._open))
         shutil._use_fd_functions = False  # type: ignore[attr-defined]  # rmtree must go by path to see both trees
         accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # up to 3.10 it keeps the originals
-        for name in vars(accessor or object).copy():
-            if name in vars(os) and isinstance(vars(accessor)[name], type(len)):
-                setattr(accessor, name, io.open if vars(accessor)[name].__module__ == "io" else getattr(os, name))
+        for name, function in list(vars(accessor).items()) if accessor else ():
+            if isinstance(function, type(len)):
+                setattr(
+                    accessor,
+                    name,
+                    getattr(sys.modules["io" if "io" in function.__module__ else "os"], function.__name__),
+                )
 
         def native(module: str, name: str, wrapper: Callable[..., Any]) -> None:
             after_import(module, lambda: _replace(sys.modules[module], name, wrapper))
@@ -218,6 +226,19 @@ class _Shadow:
     def _connect(self, original: Callable[..., Any], given: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         named = os.fsdecode(given) != ":memory:" and not kwargs.get("uri")
         return original(self._writable(path) if named else given, *args, **kwargs)
+
+
+class _Entry:
+    """An entry of either tree, under the path that the script knows."""
+
+    def __init__(self, entry: Any, path: str) -> None:
+        self._entry, self.path = entry, path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 class _Entries:

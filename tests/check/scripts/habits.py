@@ -145,7 +145,7 @@ class Spare(nn.Module):
 
 
 def spare_layers():
-    """A head that is never called, one whose output is dropped, a teacher, learnt task weights and a compressing hook."""
+    """An idle head, one whose output is dropped, a teacher, learnt task weights and a compressing hook."""
     model = DDP(Spare(), find_unused_parameters=True)
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     optimizer = torch.optim.AdamW(model.parameters())

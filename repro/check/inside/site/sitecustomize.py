@@ -35,5 +35,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 try:
     if sys.version_info >= (3, 8):  # noqa: UP036 (a launch script may call any Python on the way)
         _start()
-finally:
-    _run_the_hidden_one()
+except Exception as error:  # Python would go on, with no fix and nothing between the script and the user's files
+    sys.stderr.write("ddp-repro: cannot start in this Python: " + repr(error) + "\n")
+    os._exit(3)
+_run_the_hidden_one()
