@@ -54,6 +54,17 @@ def _passes(trace: Trace, loader: int) -> list[tuple[int, Mapping[str, Any], lis
     return [(event.step, event.values, rows[epoch]) for epoch, event in enumerate(starts, start=1)]
 
 
+def _shared_by_content(seen: Sequence[Sequence[str]]) -> int:
+    """Ranks that have each shuffled or split the dataset know a sample by different indices.
+
+    Real data has some duplicates of its own, so only a large share counts, and only if no rank sees one twice.
+    """
+    contents = [{row.rpartition("|")[2] for row in rows} for rows in seen]
+    total = sum(map(len, contents))
+    shared = total - len(set().union(*contents))
+    return shared if total == sum(map(len, seen)) and shared >= total / 10 else 0
+
+
 def _overlap(evidence: Evidence, loader: int, ledger: Ledger) -> None:
     for same in zip(*(_passes(trace, loader) for trace in evidence.traces)):
         step, described, _ = same[0]
@@ -61,7 +72,7 @@ def _overlap(evidence: Evidence, loader: int, ledger: Ledger) -> None:
         if described["replacement"] or any(len(set(rows)) < 0.95 * len(rows) for rows in seen):
             return  # samples repeat within a rank too, so the script does not mean each to be seen once
         total = sum(len(set(rows)) for rows in seen)
-        shared = total - len(set().union(*seen))
+        shared = max(total - len(set().union(*seen)), _shared_by_content(seen))
         seeds = {d["seed"] for _, d, _ in same if d["plain"] and d["shuffled"] and d["replicas"] == evidence.world}
         # A DistributedSampler pads the last round with fewer samples than there are ranks, accelerate with a batch.
         padding = evidence.world * (1 if described["replicas"] else _batch_size(evidence.traces[0], loader)) - 1

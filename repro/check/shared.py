@@ -98,7 +98,13 @@ def _accumulation(windows: Sequence[Window], world: int, ledger: Ledger) -> None
         return
     full, where = len(whole.micro_batches), windows[0].backwards[0].loss_location if windows[0].backwards else None
     wrong = _misscaled(whole, world)
-    if wrong:
+    if wrong and where == whole.micro_batches[0].location and wrong[0] > 1:
+        # No line of the script takes part: it is how this release of the Trainer treats this model.
+        ledger.limits.append(
+            f"the scale of the loss: the Trainer makes the gradients of this model {wrong[0]:.3g} times those of one "
+            "large batch. Set trainer.model_accepts_loss_kwargs = False if you want their mean"
+        )
+    elif wrong:
         summary = f"gradients are {wrong[0]:.3g} times those of one large batch from optimizer step {whole.number}"
         ledger.mismatch("accumulation-scale", summary, wrong[1], where, whole.number, _stepped(whole))
     divided = any(math.isclose(factor * full, 1, rel_tol=0.01) for factor in whole.micro_batches[0].factors)

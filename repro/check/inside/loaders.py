@@ -122,6 +122,6 @@ class Loaders:
                 with self._journal.watching("the DataLoader"):
                     rows = _fingerprints(batch)
                     if isinstance(indices, list) and len(indices) == len(rows):
-                        rows = [f"{index} {row}" for index, row in zip(indices, rows)]
+                        rows = [f"{index}|{row}" for index, row in zip(indices, rows)]
                     self._journal.event("batch", loader=known["loader"], epoch=known["passes"], rows=rows)
         return batch

@@ -190,8 +190,8 @@ class _Shadow:
 
     def install(self) -> None:
         methods: dict[Callable[..., Any], tuple[str, ...]] = {
-            self._read: ("stat", "lstat", "access", "readlink", "chdir"),
-            self._change: ("chmod", "utime", "truncate", "mkfifo"),
+            self._read: ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr"),
+            self._change: ("chmod", "utime", "truncate", "mkfifo", "chown", "setxattr", "removexattr"),
             self._open: ("open",),
             self._mkdir: ("mkdir",),
             self._remove: ("remove", "unlink", "rmdir"),
@@ -199,7 +199,7 @@ class _Shadow:
             self._list: ("listdir", "scandir"),
         }
         for method, names in methods.items():
-            for name in names:
+            for name in filter(vars(os).__contains__, names):
                 _replace(os, name, self._guard(method))
         for name in ("symlink", "link"):
             _replace(os, name, self._link)
