@@ -69,9 +69,9 @@ ORIGINALLY = {
 WITH_ORIGINAL = [bug_id for bug_id in TODAY if bug_id != "static-graph-changed"]
 
 
-def each(bug_ids):
+def each(bug_ids, scope=None):
     """With underscores, so that ``-k static_graph`` selects them."""
-    return pytest.mark.parametrize("bug_id", bug_ids, ids=lambda bug_id: bug_id.replace("-", "_"))
+    return pytest.mark.parametrize("bug_id", bug_ids, ids=lambda bug_id: bug_id.replace("-", "_"), scope=scope)
 
 
 def assert_seen(seen, wanted):
@@ -136,8 +136,9 @@ def test_a_script_alone_reports_a_silent_mismatch(tmp_path):
     assert "rank 0: mismatch" in ran.stdout
 
 
+# Module scope runs the tests of one stack together, so a small cache need not build it twice.
 @pytest.mark.stacks
-@each(WITH_ORIGINAL)
+@each(WITH_ORIGINAL, scope="module")
 @pytest.mark.parametrize("flags", [(), ("--fix",)], ids=["unfixed", "fixed"])
 def test_on_the_original_stack(bug_id, flags, tmp_path):
     status = cli.main(["run", bug_id, "--original", *flags, "--json", str(tmp_path / "run.json")])
@@ -150,7 +151,7 @@ def test_on_the_original_stack(bug_id, flags, tmp_path):
 
 
 @pytest.mark.stacks
-@each(WITH_ORIGINAL)
+@each(WITH_ORIGINAL, scope="module")
 def test_script_runs_alone_on_the_original_stack(bug_id, tmp_path):
     with original_python(bug_id) as python:
         ran = run_alone(python, bug_id, tmp_path)

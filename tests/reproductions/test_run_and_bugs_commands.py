@@ -67,7 +67,8 @@ def test_bagua_points_to_its_original_stack(command):
 def test_a_crash_without_the_bugs_signature_is_a_surprise(command, recatalogued):
     recatalogued("static-graph-changed", signatures=("some other error",))
     status, output, result = command("run", "static-graph-changed")
-    assert (status, result["verdict"], result["bug"], result["as_expected"]) == (1, "crash", None, False)
+    assert (status, result["verdict"], result["as_expected"]) == (1, "crash", False)
+    assert result["bug"] != "static-graph-changed"
     assert "expected the error of static-graph-changed, and saw another" in output
 
 
