@@ -60,6 +60,7 @@ class Plan:
     packages: Mapping[str, str]
     sizes: Mapping[str, int]
     flags: tuple[str, ...]
+    pure: bool
 
 
 def parse(text: str) -> Requirement:
@@ -126,7 +127,8 @@ def resolve(request: Request, index: Index, downloads: Path) -> Plan:
 
     title = " ".join(request.requirements)
     candidates = sorted(pythons.candidates(needs, request.python), key=lambda p: p.name not in request.prefer)
-    # A Python from after the date is welcome if all has wheels for it. Old sources seldom build on it.
+    # A Python too new for the date is a last resort, unless all is pure Python: old sources seldom build on it, and
+    # first wheels are previews (torch 1.13 has one for 3.11, in which parts of torch.distributed do not import).
     early = [python for python in candidates if not python.established_by(date)]
     failure = ""
     for python, sources in [*((p, p not in early) for p in candidates), *((p, True) for p in early)]:
@@ -134,7 +136,9 @@ def resolve(request: Request, index: Index, downloads: Path) -> Plan:
         wheels = [f"--only-binary={each[0].package}" for each in needs if any(map(python.has_wheel, each))]
         resolution = _Resolution(index, downloads, python, date, set(exempt), wheels if sources else ["--no-build"])
         try:
-            return resolution.plan(title, [*requirements, *_seeds(python, date, index)], request)
+            plan = resolution.plan(title, [*requirements, *_seeds(python, date, index)], request)
+            if sources or plan.pure:
+                return plan
         except Uninstallable as error:
             if sources and not failure:
                 failure = f"on Python {python.name}. {cause(str(error))}"
@@ -190,7 +194,8 @@ class _Resolution:
         identity = json.dumps([str(self.python.path), str(self.python.version), packages, contents], sort_keys=True)
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
         sizes = {name: _size(file) for name, file in files.items()}
-        return Plan(key, title, self.python, packages, sizes, tuple(self.flags))
+        pure = all(str(file.get("url", file.get("path"))).endswith("-none-any.whl") for file in files.values())
+        return Plan(key, title, self.python, packages, sizes, tuple(self.flags), pure)
 
     def _compile(self, requirements: Sequence[Requirement], held: Mapping[str, str]) -> list[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:

@@ -15,7 +15,7 @@ from repro import cli
 from repro.versions.cache import Cache
 
 
-def build_wheel(folder, name, version, code="", requires=(), python=None, padding=0):
+def build_wheel(folder, name, version, code="", requires=(), python=None, padding=0, tag="py3-none-any"):
     folder.mkdir(parents=True, exist_ok=True)
     module, info = name.replace("-", "_"), f"{name.replace('-', '_')}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
@@ -24,10 +24,10 @@ def build_wheel(folder, name, version, code="", requires=(), python=None, paddin
         f"{module}/__init__.py": f"VERSION = {version!r}\n{code}\n",
         f"{module}/padding": os.urandom(padding),
         f"{info}/METADATA": "\n".join(metadata) + "\n",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
     files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in (*files, f"{info}/RECORD"))
-    path = folder / f"{module}-{version}-py3-none-any.whl"
+    path = folder / f"{module}-{version}-{tag}.whl"
     with zipfile.ZipFile(path, "w") as wheel:
         for file, content in files.items():
             wheel.writestr(file, content)

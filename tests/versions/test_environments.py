@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.tags import platform_tags
 
 from repro.errors import BadInput, CannotRun
 from repro.versions import cache, pythons
@@ -73,6 +74,18 @@ def test_setuptools_is_there_as_in_a_venv_of_that_python_and_date(dated):
     dated.publish("setuptools", "1", date="2025-01-01")
     dated.publish("setuptools", "2", date="2025-06-01")
     assert built(["toy==1"], "setuptools", python=old[0]) == ["1"]
+
+
+def test_compiled_packages_get_a_python_that_was_established_by_their_date(index):
+    ours, *others = pythons.installed()
+    if not any(python.version < ours.version for python in others):
+        pytest.skip("needs an older installed Python")
+    brand_new = f"{2011 + ours.version.minor}-12-01"
+    code = "import sys; VERSION = sys.version_info.minor"
+    index.publish("pure", "1", code, date=brand_new)
+    index.publish("compiled", "1", code, date=brand_new, tag=f"py3-none-{next(iter(platform_tags()))}")
+    assert int(*built(["pure==1"], "pure")) == ours.version.minor
+    assert int(*built(["compiled==1"], "compiled")) < ours.version.minor
 
 
 def test_the_same_packages_share_one_environment_apart_from_ours(dated):
