@@ -23,10 +23,10 @@ def test_a_signal_reaches_the_command(number):
 
 
 def test_an_existing_sitecustomize_still_runs_and_is_the_one_imported(ddp_repro, work, monkeypatch):
-    (work / "sitecustomize.py").write_text("print('theirs')\nMARK = 7")
+    (work / "sitecustomize.py").write_text("MARK = 7")
     monkeypatch.setenv("PYTHONPATH", str(work))
-    script = "import sitecustomize, sys; print(sitecustomize.MARK, 'torch' in sys.modules, 'repro' in sys.modules)"
-    assert ddp_repro("fix", "unused-parameters", "--", sys.executable, "-c", script).stdout == "theirs\n7 False False\n"
+    script = "import sys; print(sys.modules['sitecustomize'].MARK, 'torch' in sys.modules, 'repro' in sys.modules)"
+    assert ddp_repro("fix", "unused-parameters", "--", sys.executable, "-c", script).stdout == "7 False False\n"
 
 
 def test_fixes_reach_the_ranks_that_lightning_spawns(ddp_repro, scripts, work):
