@@ -38,4 +38,4 @@ def run(options: argparse.Namespace) -> int:
     if any(sighting.surprising for sighting in found.sightings):
         return 1
     results = {sighting.trial.result for sighting in found.sightings}
-    return CannotRun.exit_status if Result.SKIPPED in results or results == {Result.UNSUPPORTED} else 0
+    return CannotRun.exit_status if results & {Result.SKIPPED, Result.CHANGED} or results == {Result.UNSUPPORTED} else 0

@@ -40,10 +40,10 @@ def text(history: History) -> str:
     sightings = history.sightings
     odd = [each for each in sightings if each.surprising or each.trial.result in (Result.CHANGED, Result.SKIPPED)]
     surprises = sum(each.surprising for each in sightings)
-    untested = sum(each.trial.result in (Result.SKIPPED, Result.UNSUPPORTED) for each in sightings)
+    untested = sum(each.trial.result not in (Result.GOOD, Result.BAD) and not each.surprising for each in sightings)
     summary = (
         f"against the catalogue: {len(sightings) - surprises - untested} agree, {surprises} disagree, "
-        f"{untested} not run\nlogs: {printable(str(sightings[0].trial.log.parent))}"
+        f"{untested} prove nothing\nlogs: {printable(str(sightings[0].trial.log.parent))}"
     )
     return "\n\n".join([table(history), *map(_remark, odd), summary])
 
