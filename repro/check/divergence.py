@@ -51,8 +51,10 @@ def _averaged_later(steps: Sequence[Sequence[Step]], difference: Measure) -> boo
 
 
 def unused_parameter_bug(evidence: Evidence) -> str:
-    """Two bugs share the error. It is the second where optimizers or manual backwards take turns in one wrapper."""
+    """Three bugs share the error: a static graph, optimizers or manual backwards that take turns, and the plain one."""
     backwards = [backward for _, backward in evidence.events("backward")]
+    if any(state["static_graph"] for backward in backwards for state in backward["wrappers"].values()):
+        return "static-graph-changed"
     wrapped = {name for _, wrap in evidence.events("wrap") for name in wrap["parameters"]}
     shared = len(evidence.events("wrap")) == len(evidence.traces) and any(b["optimizers"] > 1 for b in backwards)
     manual = [b for b in backwards if "lightning.manual_backward" in b["callers"]]
@@ -111,7 +113,7 @@ def _why_gradients(evidence: Evidence, windows: Sequence[Window], name: str) -> 
         return "rank-local-update", "is reached after a different number of backwards on each rank", first.location
     if states and any(set(wrap["trainable"]) - set(last.own) for last in lasts):
         if not wrap["find_unused"]:
-            bug = "static-graph-changed" if states[0][1]["static_graph"] else unused_parameter_bug(evidence)
+            bug = unused_parameter_bug(evidence)
             return bug, "does not reach every parameter, so DDP never sends the rest", states[0][0].location
         detail = "uses them outside the wrapper's forward, where DDP's search for unused parameters cannot see"
         return "forward-bypasses-ddp", detail, states[0][1]["bypass"] or states[0][0].location

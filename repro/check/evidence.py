@@ -14,6 +14,7 @@ class Term:
     """A sum or a mean in the loss. ``gradient`` is what it is multiplied by, without the scaler's factor.
 
     It is not ``certain`` to be a term if that multiplier is itself trained, and may depend on the batch.
+    ``divided`` is the part of the multiplier that was written as a division.
     """
 
     kind: str
@@ -23,6 +24,7 @@ class Term:
     gradient: float
     location: str | None
     certain: bool
+    divided: float
     coarse: bool = False
 
     @property

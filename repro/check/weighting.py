@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,6 +55,11 @@ def _peers(windows: Sequence[Window], shares: Sequence[float]) -> list[list[_Ite
         counts = {len(terms) for *_, terms in alike}
         # A loop over the samples gives each a term of its own, and then the sample is the item.
         looped = all(len(terms) == _rows(backward) for _, _, backward, terms in alike) and max(counts) > 1
+        # Terms that share out one weight, as mixup's two do, may split it differently on each rank.
+        whole = [_Item(r, p, b, t[0], shares[r] * sum(term.weight for term in t)) for r, p, b, t in alike if t]
+        if not looped and min(counts) > 0 and max(counts) > 1 and not _uneven(whole):
+            groups.append(whole)
+            continue
         for index in range(min(counts) if looped or len(counts) == 1 else 0):
             weights = [terms[index].gradient if looped else terms[index].weight for *_, terms in alike]
             groups.append([_Item(r, p, b, t[index], shares[r] * w) for (r, p, b, t), w in zip(alike, weights)])
@@ -68,6 +74,16 @@ def _uneven(items: Sequence[_Item]) -> bool:
 
 def _uneven_between_ranks(items: Sequence[_Item]) -> bool:
     return any(_uneven([item for item in items if item.position == at]) for at in {item.position for item in items})
+
+
+def _by_a_coefficient(items: Sequence[_Item], shares: Sequence[float]) -> bool:
+    """Means over equal counts, times a number of each rank's own. An adaptive weight does that on purpose."""
+    if not all(item.term.mean and item.term.count for item in items):
+        return False
+    normalisers = [
+        dataclasses.replace(i, weight=shares[i.rank] * i.term.inside * i.term.divided / i.term.count) for i in items
+    ]
+    return not _uneven_between_ranks(normalisers)
 
 
 def _report_weights(replay: Replay, fit: Fit, items: Sequence[_Item], where: str | None, ledger: Ledger) -> None:
@@ -174,6 +190,13 @@ def compare(evidence: Evidence, steps: int, folder: Path, ledger: Ledger) -> Non
         factors.append((windows, fit.factor or 1.0))
         groups = _peers(windows, fit.shares)
         weighed += bool(groups)
+        doubtful = [g for g in groups if _uneven_between_ranks(g) and _by_a_coefficient(g, fit.shares)]
+        if doubtful:
+            ledger.gaps.append(
+                "the weight of each sample: a mean in the loss is multiplied by a number that differs between ranks. "
+                "That is right for an adaptive or random weight, and wrong if it stands for a rank's own count"
+            )
+        groups = [group for group in groups if group not in doubtful]
         uneven = next(filter(_uneven_between_ranks, groups), None)
         if uneven and all(finding.bug != "unequal-sample-weights" for finding in ledger.findings):
             by_hand = len(set(fit.shares)) > 1 and next(iter(first.collectives.values()), first.location)

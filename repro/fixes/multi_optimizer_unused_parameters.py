@@ -6,7 +6,7 @@ and following that advice brings the crash back. The warning comes from C++, pas
 reducer gets one spare parameter, which no backward reaches and which the model does not keep.
 
 Upstream: https://github.com/Lightning-AI/pytorch-lightning/issues/19238
-Versions: all.
+Versions: torch 1.11 and later.
 Cost: a walk of the autograd graph and one small all-reduce in each synced backward.
 Use: call apply() at the top level of the script, so that spawned ranks run it too.
 """

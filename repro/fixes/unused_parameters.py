@@ -5,7 +5,7 @@ bucket unsent, and the next forward raises. With find_unused_parameters, DDP loo
 parameter that no rank used keeps a missing gradient, as on one device. static_graph does its own search.
 
 Upstream: https://github.com/pytorch/pytorch/issues/42793
-Versions: all.
+Versions: torch 1.11 and later.
 Cost: a walk of the autograd graph and one small all-reduce in each synced backward.
 Use: call apply() at the top level of the script, so that spawned ranks run it too.
 """

@@ -53,7 +53,7 @@ def test_scripts_from_further_reports(script, check, forked, scripts):
 
 
 @pytest.mark.parametrize(
-    "habit", ["everyday", "by_hand", "gan", "contrastive", "spare_layers", "sliced", "joined", "inner_loop"]
+    "habit", ["everyday", "by_hand", "gan", "contrastive", "spare_layers", "sliced", "joined", "inner_loop", "mixup"]
 )
 def test_a_habit_is_no_fault(habit, check, forked, scripts):
     result = check(*forked, scripts / "habits.py", habit)
@@ -62,7 +62,12 @@ def test_a_habit_is_no_fault(habit, check, forked, scripts):
 
 @pytest.mark.parametrize(
     ("habit", "reason"),
-    [("local_sgd", "local SGD"), ("root_of_a_mean", "no sum or mean"), ("no_optimizer", "never stepped")],
+    [
+        ("local_sgd", "local SGD"),
+        ("root_of_a_mean", "no sum or mean"),
+        ("no_optimizer", "never stepped"),
+        ("adaptive_weight", "differs between ranks"),
+    ],
 )
 def test_a_comparison_that_cannot_run_is_inconclusive(habit, reason, check, forked, scripts):
     result = check(*forked, scripts / "habits.py", habit)

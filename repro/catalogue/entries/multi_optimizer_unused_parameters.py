@@ -28,6 +28,8 @@ BUG = Bug(
     original=OriginalStack("3.10", ("torch==2.1.0", "pytorch-lightning==2.1.0"), "2023-10-31"),
     onset=Onset.NEXT_FORWARD,
     strikes=lambda cell, traits, stack: (
-        traits.leaves_parameters_unused and traits.backwards > 1 and not (cell.find_unused_parameters or cell.static_graph)
+        traits.leaves_parameters_unused
+        and traits.backwards > 1
+        and not (cell.find_unused_parameters or cell.static_graph)
     ),
 )

@@ -103,12 +103,12 @@ class Loss:
         self.coupled = False  # a part is no sum over items: a ratio or a root of sums, or code that we cannot read
         self._hooks: list[Any] = []
         self._seen: set[Any] = set()
-        pending = [(root.grad_fn, root.output_nr, _Path.TRUNK) for root in roots if root.grad_fn and root.numel() == 1]
+        pending = [(r.grad_fn, r.output_nr, _Path.TRUNK, 1.0) for r in roots if r.grad_fn and r.numel() == 1]
         self.coupled = len(pending) < len(roots)
         while pending and len(self.terms) < _MOST_TERMS:
             pending += self._visit(*pending.pop())
 
-    def _visit(self, node: Any, output: int, path: _Path) -> list[tuple[Any, int, _Path]]:
+    def _visit(self, node: Any, output: int, path: _Path, divided: float) -> list[tuple[Any, int, _Path, float]]:
         if (node, output) in self._seen:
             return []
         self._seen.add((node, output))
@@ -116,15 +116,16 @@ class Loss:
         if kind == "_DDPSink":
             # It passes the forward's outputs through, in order. Before them come DDP's own arguments.
             wanted = node.needs_input_grad[2 if hasattr(node, "state_dict") else 1 :]
-            return [(child, number, path) for child, number in below[sum(wanted[:output]) :][: wanted[output]]]
+            return [(child, number, path, divided) for child, number in below[sum(wanted[:output]) :][: wanted[output]]]
         reduction, constant = _reduction(node), _constant(node)
         if kind == "Sum" and _kind(below[0][0]) == "Stack" and _size(node) == len(below[0][0].next_functions):
             below = _inputs(below[0][0])  # another way to write a + b
         elif reduction and not (kind in ("Sum", "Mean") and reduction[1] == 1 and self._of_a_scalar(node)):
-            self._add_term(node, *reduction, certain=path is not _Path.PRODUCT)
+            self._add_term(node, *reduction, certain=path is not _Path.PRODUCT, divided=divided)
             return []
         elif constant is not None and constant.numel() == 1:
             self.constants.append(float(constant))
+            divided *= abs(float(constant)) if kind == "Div" else 1
             if path is _Path.TRUNK:
                 self.factors.append(float(constant))
                 self.divisors += [float(1 / constant)] if kind == "Div" else []
@@ -134,17 +135,17 @@ class Loss:
             self.coupled = self.coupled or kind != "AccumulateGrad"
             return []
         path = _Path.BRANCH if path is _Path.TRUNK and len(below) > 1 else path
-        return [(child, number, path) for child, number in reversed(below)]
+        return [(child, number, path, divided) for child, number in reversed(below)]
 
     @staticmethod
     def _of_a_scalar(node: Any) -> bool:
         """``loss.mean()`` of what is one number already, as opposed to a mean over a batch of one."""
         return not getattr(node, "_saved_self_sym_sizes", getattr(node, "_saved_self_sizes", ()))
 
-    def _add_term(self, node: Any, mean: bool, count: float, certain: bool) -> None:
+    def _add_term(self, node: Any, mean: bool, count: float, certain: bool, divided: float) -> None:
         inside = _factor_inside(node) if _kind(node) in ("Sum", "Mean") else 1.0
         term = {"kind": _kind(node), "mean": mean, "count": count, "inside": inside, "gradient": 0.0}
-        term.update(location=_location(node), certain=certain)
+        term.update(location=_location(node), certain=certain, divided=divided)
         self.terms.append(term)
         self._hooks.append(node.register_hook(functools.partial(self._reached, term)))
 

@@ -197,6 +197,23 @@ def local_sgd():
             parameter.data /= world
 
 
+def mixup():
+    """Each rank draws its own share for the two labels."""
+    model = DDP(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches():
+        share, out = 0.1 + 0.6 * rank + 0.2 * float(torch.rand(())), model(x)
+        update(optimizer, share * F.mse_loss(out, y) + (1 - share) * F.mse_loss(out, y.flip(0)))
+
+
+def adaptive_weight():
+    model = DDP(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches():
+        out = model(x)
+        update(optimizer, F.mse_loss(out, y) + out.detach().abs().max() * F.l1_loss(out, y))
+
+
 def root_of_a_mean():
     model = DDP(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
