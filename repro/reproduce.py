@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from . import catalogue, parity, reproductions
 from .catalogue import Bug
 from .catalogue.entry import Affected
+from .catalogue.prediction import surprise as surprise_at
 from .errors import BadInput, CannotRun
 from .launch.inside.job import Named
 from .launch.launcher import DEFAULT_TIMEOUT, Launcher
@@ -176,18 +177,17 @@ def _attempt(
 def _explained_by(variant: Variant, attempt: Attempt) -> str | None:
     """By what was seen alone, whatever the catalogue says of this release: a bisect relies on that."""
     if attempt.failures:
-        signed = [bug.id for bug in catalogue.signed_by(attempt.failures[0].text)]
-        return variant.bug if variant.bug in signed else next(iter(signed), None)
+        first = attempt.failures[0]
+        if catalogue.find(variant.bug).signed(first.text):
+            return variant.bug
+        return next((bug.id for bug in catalogue.candidates(first.text, first.traceback)), None)
     return variant.bug if attempt.verdict is variant.expect is Verdict.MISMATCH else None
 
 
 def surprise(trial: Trial) -> str:
     """How a trial differs from its prediction, or the empty string."""
-    predicted, seen = trial.prediction, trial.attempt.verdict
-    if seen is not predicted.verdict:
-        return f"expected {predicted.verdict}, and saw {seen}"
-    if trial.bug != predicted.bug:
-        return f"expected the error of {predicted.bug}, and saw another"
+    if difference := surprise_at(trial.prediction, trial.attempt, trial.bug, None):
+        return difference
     if trial.fixes and trial.warned:
         return "the misleading warning is still printed"
     if trial.variant.warns and not trial.fixes and not trial.warned:

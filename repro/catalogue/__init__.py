@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
 
 from ..errors import BadInput, unknown
 from . import entries
 from .entry import Bug
 
-__all__ = ["Bug", "bugs", "find", "signed_by"]
+__all__ = ["Bug", "bugs", "candidates", "find", "signed_by"]
 
 
 @functools.cache
@@ -26,6 +27,22 @@ def find(bug_id: str) -> Bug:
     raise BadInput(unknown("bug", bug_id, (bug.id for bug in bugs())))
 
 
-def signed_by(error: str) -> list[Bug]:
+@functools.lru_cache(maxsize=16)  # in a log, every rank prints the same error
+def signed_by(error: str) -> tuple[Bug, ...]:
     """The bugs whose signature is in an error's type and message."""
-    return [bug for bug in bugs() if bug.signed(error)]
+    return tuple(bug for bug in bugs() if bug.signed(error))
+
+
+def candidates(error: str, context: str) -> list[Bug]:
+    """The bugs that an error can be. Clues decide; without any, the bug that needs none is the likeliest."""
+
+    def clues(bug: Bug) -> int:
+        return sum(bool(re.search(clue, context) or re.search(clue, error)) for clue in bug.clues)
+
+    signed = list(signed_by(error))
+    # A bug whose error is a common one has clues, and without any of them the error is no evidence for it.
+    if not any(clues(bug) or not bug.clues for bug in signed):
+        return []
+    if any(map(clues, signed)):
+        signed = [bug for bug in signed if clues(bug) or not bug.clues]
+    return sorted(signed, key=lambda bug: (-clues(bug), bool(bug.clues)))

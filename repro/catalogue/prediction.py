@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..cell import Cell, Traits
 from ..outcome import Attempt, Environment, Prediction, Verdict
-from . import Bug, bugs, find, signed_by
+from . import Bug, bugs, candidates, find
 
 
 def striking(cell: Cell, traits: Traits, environment: Environment) -> list[Bug]:
@@ -28,8 +28,8 @@ def explanation(attempt: Attempt, cell: Cell, traits: Traits, environment: Envir
         return next((bug.id for bug in triggered if bug.symptom is Verdict.MISMATCH), None)
     if attempt.verdict is not Verdict.CRASH:
         return None
-    signed = signed_by(attempt.failures[0].text)
-    likely = [bug for bug in triggered if bug in signed] or [bug for bug in signed if not bug.clues]
+    first = attempt.failures[0]
+    likely = [bug for bug in triggered if bug.signed(first.text)] or candidates(first.text, first.traceback)
     return likely[0].id if likely else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import parity
 from ..outcome import Comparison, Measure
-from ..report.text import some
+from ..text import some
 from ..trace import Step, Stored, Trace
 from .evidence import Backward, Evidence, Window
 from .finding import Ledger

@@ -97,7 +97,7 @@ def _stall(job: Job, evidence: Evidence, verdict: Verdict, summary: str) -> tupl
 
 
 def _identify(error: Error, evidence: Evidence, seen: str = "") -> str | None:
-    bugs = explain.candidates(_text(error), error.place.text + seen)
+    bugs = catalogue.candidates(_text(error), error.place.text + seen)
     if bugs and bugs[0].id in _UNUSED and evidence.events("backward"):
         return unused_parameter_bug(evidence)
     return bugs[0].id if bugs else None

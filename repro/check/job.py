@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
-import re
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from ..launch.stacks import waits_in
 from ..trace import Trace, read_trace
 from . import injection
 from .inside import start
@@ -27,14 +27,6 @@ _GRACE_SECONDS = 5.0  # for the peers of a failed rank to show where they were
 _DEADLOCK_SECONDS = 8.0
 _IDLE_SHARE = 0.06  # of one core; a waiting gloo rank and its pulse use about a third of that
 _OUTPUT_BYTES = 1 << 20
-
-# The innermost frames of a rank that is blocked in communication, and what to call it.
-_WAITS = (
-    (r"_sync_buffers|_sync_module_buffers", "DDP's broadcast of buffers"),
-    (r"_verify_param_shape_across_processes|_sync_module_states", "DDP's constructor"),
-    (r"_pre_forward", "DDP's forward"),
-    (r"_engine_run_backward|backward", "backward (DDP's gradient all-reduce)"),
-)
 
 
 @dataclass(frozen=True)
@@ -47,16 +39,7 @@ class Place:
     @property
     def collective(self) -> str:
         """What the stack waits in, or the empty string."""
-        inner = []
-        for file, _, function in reversed(self.frames):
-            if not re.search(r"/torch/(distributed/|nn/parallel/|autograd/)", file):
-                break
-            inner.append((file, function))
-        for pattern, name in _WAITS:
-            if any(re.fullmatch(pattern, function) for _, function in inner):
-                return name
-        calls = [function for file, function in inner if "/distributed/" in file and function != "wrapper"]
-        return calls[-1] if calls else "DDP's forward" if inner and "/parallel/" in inner[0][0] else ""
+        return waits_in([(file, function) for file, _, function in self.frames])
 
     @property
     def text(self) -> str:

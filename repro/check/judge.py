@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import parity
 from ..errors import BadInput
 from ..outcome import Environment, Verdict
-from ..report.text import some
+from ..text import some
 from ..trace import Trace
 from . import divergence, endings, schedule, sharding, shared, weighting
 from .evidence import Evidence, arrange

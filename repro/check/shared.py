@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..report.text import some
+from ..text import some
 from .evidence import Evidence, Window
 from .finding import Ledger
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .. import parity
 from ..outcome import Comparison
-from ..report.text import some
+from ..text import some
 from .divergence import agree, exempt
 from .evidence import Backward, Evidence, Term, Window
 from .finding import Ledger

@@ -6,14 +6,15 @@ Only the module of the command that was asked for is imported. What follows ``--
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..errors import BadInput, CannotRun, ReproError, unknown
-from ..report.text import printable
+from ..text import printable
 
 COMMANDS = {
     "matrix": "cross DDP's features on real ranks, and prove each cell against one device",
@@ -68,9 +69,23 @@ def _run(arguments: list[str]) -> int:
     return module.run(parser.parse_args(rest, argparse.Namespace(command=command)))
 
 
+@contextlib.contextmanager
+def _stopped_like_ctrl_c() -> Iterator[None]:
+    """A scheduler's SIGTERM or a closed terminal would otherwise skip the blocks that end jobs and keep results."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
+        with _stopped_like_ctrl_c():
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
     except ReproError as error:
         print(f"ddp-repro: {printable(str(error))}", file=sys.stderr)
         return error.exit_status

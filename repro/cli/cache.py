@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import datetime
 
-from ..report.text import printable
+from ..text import printable
 from ..versions.cache import GB, Cache, disk_usage
+from .console import say
 from .files import add_json_option, write_json
-from .searching import show_progress
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     cache = Cache.configured()
     if options.clear and cache.root.exists():
         before = cache.size()
-        cache.clear(show_progress)
+        cache.clear(say)
         print(f"freed {(before - cache.size()) / GB:.1f} GB")
     entries = []
     for stack in reversed(cache.stacks()):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from ..report.text import printable
+from ..text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 

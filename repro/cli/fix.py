@@ -10,7 +10,7 @@ import sys
 from .. import catalogue, fixes
 from ..check import injection
 from ..errors import BadInput
-from ..report.text import wrap
+from ..text import wrap
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

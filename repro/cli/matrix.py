@@ -5,13 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import math
 import os
-import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from .. import matrix
 from ..cell import Cell, Framework
@@ -23,19 +20,9 @@ from ..outcome import Environment, Outcome, Results
 from ..proof.prover import Prover
 from ..proof.runner import run_cells
 from ..report.terminal import matrix_report
+from .arguments import count, seconds
 from .console import progress, say, show
 from .results import add_output_options, exit_status, read_results, write_results
-
-_Number = TypeVar("_Number", int, float)
-
-
-def _positive(kind: Callable[[str], _Number]) -> Callable[[str], _Number]:
-    def number(text: str) -> _Number:
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not above 0")
-        return kind(text)
-
-    return number
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--suite", metavar="NAME", help="core (the default), workloads, frameworks, or one of your file")
     add("--only", nargs="+", action="extend", default=[], metavar="AXIS=VALUE", help="run only these cells")
     add("--backend", choices=BACKENDS, default="auto", help="auto is nccl with GPUs, and gloo without")
-    add("--jobs", type=_positive(int), metavar="N", help="cells at once (default: as many as fill the machine)")
-    add("--timeout", type=_positive(float), metavar="SECONDS", help="when a cell counts as hung")
+    add("--jobs", type=count, metavar="N", help="cells at once (default: as many as fill the machine)")
+    add("--timeout", type=seconds, metavar="SECONDS", help="when a cell counts as hung")
     add(
         "--with",
         dest="requirements",
@@ -101,7 +88,8 @@ def _interpreter(requirements: Sequence[str], cells: Sequence[Cell]) -> Iterator
     needed = {
         "torch": True,
         "numpy": True,
-        "lightning": bool(frameworks & {Framework.LIGHTNING, Framework.FABRIC}) and not standalone,
+        # Before 1.8 the name belonged to an unrelated project.
+        "lightning>=1.8": bool(frameworks & {Framework.LIGHTNING, Framework.FABRIC}) and not standalone,
         "accelerate": bool(frameworks & {Framework.ACCELERATE, Framework.HF_TRAINER}),
         "transformers": Framework.HF_TRAINER in frameworks or any(cell.workload == "bert" for cell in cells),
     }
@@ -125,9 +113,6 @@ def run(options: argparse.Namespace) -> int:
     node = cluster.node_of_this_process()
     if node and not node.speaks_for_its_machine:
         return 0
-    for number in (signal.SIGTERM, signal.SIGHUP):  # a scheduler's notice is a Ctrl-C too
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
 
     started = time.monotonic()
     with contextlib.ExitStack() as resources:
@@ -143,10 +128,8 @@ def run(options: argparse.Namespace) -> int:
         def results() -> Results:
             found = {outcome.cell: outcome for outcome in outcomes}
             ordered = tuple(found[cell] for cell in cells if cell in found)
-            seconds = time.monotonic() - started + (earlier.seconds if earlier else 0)
-            return Results(
-                environment, suite.name, ordered, len(cells), _arguments(options, suite.name), shard, seconds
-            )
+            taken = time.monotonic() - started + (earlier.seconds if earlier else 0)
+            return Results(environment, suite.name, ordered, len(cells), _arguments(options, suite.name), shard, taken)
 
         finished = {outcome.cell for outcome in outcomes}
         prover = Prover(launcher, [*([options.matrix.parent] if options.matrix else []), Path()], options.timeout)

@@ -14,7 +14,6 @@ from ..launch.devices import BACKENDS
 from ..report import run as report
 from ..reproduce import reproduce
 from ..versions.environments import stack
-from ..versions.process import stopped_like_ctrl_c
 from .console import say, show
 from .files import add_json_option, write_json
 
@@ -46,7 +45,7 @@ def _original_stack(bug: Bug) -> Iterator[Path]:
 def run(options: argparse.Namespace) -> int:
     bug = catalogue.find(options.bug)
     reproductions.script(bug.id)  # refuse now, and not after building a stack
-    with stopped_like_ctrl_c(), _original_stack(bug) if options.original else contextlib.nullcontext() as python:
+    with _original_stack(bug) if options.original else contextlib.nullcontext() as python:
         found = reproduce(
             bug,
             fix=options.fix,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import re
 from dataclasses import dataclass
@@ -14,11 +13,10 @@ from ..outcome import PEER_LOST, Verdict
 from . import errors, lines
 from .errors import Logged
 
-__all__ = ["Explanation", "candidates", "from_stream", "from_text"]
+__all__ = ["Explanation", "from_stream", "from_text"]
 
 # A launcher's report of a rank's end, and the errors of a rank that it stops.
 _SECOND_HAND = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception|SignalException|CalledProcessError|^Keyb")
-_signed_by = functools.lru_cache(maxsize=16)(catalogue.signed_by)  # every rank prints the same error
 _MOST_PEERS = 64
 _MOST_WAITS = 1 << 19  # characters
 
@@ -33,23 +31,8 @@ class Explanation:
     peers: tuple[int | None, ...] = ()
 
 
-def candidates(error: str, context: str) -> list[Bug]:
-    """The bugs that an error can be. Clues decide; without any, the bug that needs none is the likeliest."""
-
-    def clues(bug: Bug) -> int:
-        return sum(bool(re.search(clue, context) or re.search(clue, error)) for clue in bug.clues)
-
-    signed = _signed_by(error)
-    # A bug whose error is a common one has clues, and without any of them the error is no evidence for it.
-    if not any(clues(bug) or not bug.clues for bug in signed):
-        return []
-    if any(map(clues, signed)):
-        signed = [bug for bug in signed if clues(bug) or not bug.clues]
-    return sorted(signed, key=lambda bug: (-clues(bug), bool(bug.clues)))
-
-
 def _bugs(error: Logged, context: str) -> list[Bug]:
-    return next(filter(None, (candidates(text, context) for text in error.readings)), [])
+    return next(filter(None, (catalogue.candidates(text, context) for text in error.readings)), [])
 
 
 def from_stream(stream: BinaryIO) -> Explanation:

@@ -106,9 +106,8 @@ def serve(launcher: Launcher, node: Node) -> None:
         link.send((node.index, environment))
         _work(launcher, link, node)
     except (EOFError, OSError) as error:
-        raise CannotRun(
-            f"node {node.index} lost node 0 at {node.store.host} ({str(error) or 'it closed the connection'}). {_ADVICE}"
-        ) from None
+        why = str(error) or "it closed the connection"
+        raise CannotRun(f"node {node.index} lost node 0 at {node.store.host} ({why}). {_ADVICE}") from None
 
 
 class Head(Launcher):

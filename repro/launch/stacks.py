@@ -1,21 +1,36 @@
-"""Reads the stacks that ``faulthandler`` dumps."""
+"""Reads a rank's stack: where it is, and what it waits in."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _LAUNCHER = os.path.join("launch", "inside", "")
+_COMMUNICATING = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/)")
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|^<")
-_COLLECTIVES = os.path.join("torch", "distributed", "")
-# DDP communicates from C++, so the innermost Python frame is all that shows.
-_DDP_WAITS = {
-    os.path.join("torch", "autograd", ""): "backward",
-    os.path.join("torch", "nn", "parallel", ""): "a collective of DDP",
-}
+
+# The innermost frames of a rank that is blocked in communication, and what to call it.
+_WAITS = (
+    (r"_sync_buffers|_sync_module_buffers", "DDP's broadcast of buffers"),
+    (r"_verify_param_shape_across_processes|_sync_module_states", "DDP's constructor"),
+    (r"_pre_forward", "DDP's forward"),
+    (r"_engine_run_backward|backward", "backward (DDP's gradient all-reduce)"),
+)
+
+
+def waits_in(frames: Sequence[tuple[str, str]]) -> str:
+    """What a stack of files and functions, outermost first, waits in. Empty if it is not communicating."""
+    inner = list(itertools.takewhile(lambda frame: _COMMUNICATING.search(frame[0]), reversed(frames)))
+    for pattern, name in _WAITS:
+        if any(re.fullmatch(pattern, function) for _, function in inner):
+            return name
+    calls = [function for file, function in inner if "/distributed/" in file and function != "wrapper"]
+    return calls[-1] if calls else "DDP's forward" if inner and "/parallel/" in inner[0][0] else ""
 
 
 @dataclass(frozen=True)
@@ -33,13 +48,7 @@ class Stack:
     @property
     def collective(self) -> str:
         """What the rank waits in, or the empty string if it is not communicating."""
-        for frame in self.frames:
-            if _COLLECTIVES in frame.filename and not frame.name.startswith(("_", "wrapper")):
-                return frame.name
-        innermost = self.frames[-1].filename if self.frames else ""
-        if _COLLECTIVES in innermost:
-            return "a collective"
-        return next((name for folder, name in _DDP_WAITS.items() if folder in innermost), "")
+        return waits_in([(frame.filename, frame.name) for frame in self.frames])
 
     @property
     def place(self) -> str:

@@ -107,8 +107,14 @@ class Prover:
             launches = (self._alone(cell, "replay_cell", cell, self._folders, n, folder=folder) for n in (False, True))
             return next(filter(None, map(Launch.failed, launches)), None)
         # The key is all that the reference reads, bit for bit, so sharing it takes nothing from the proof.
-        tensors = ((s.loss_scale, s.skipped, *s.before.items(), *s.gradients.items()) for s in recorded.steps)
-        read = tuple((scale, skipped, *((n, t and t.digest) for n, t in rest)) for scale, skipped, *rest in tensors)
+        read = tuple(
+            (
+                step.loss_scale,
+                step.skipped,
+                *((n, t and t.digest) for n, t in (*step.before.items(), *step.gradients.items())),
+            )
+            for step in recorded.steps
+        )
         key = cell.workload, cell.precision, cell.accumulate_grad_batches, cell.world_size, read
         files = self._references.pop(key, None)
         if files is None:

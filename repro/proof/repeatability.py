@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from .. import parity
 from ..cell import Precision
 from ..outcome import Comparison
-from ..report.text import some
+from ..text import some
 from ..trace import Trace
 
 

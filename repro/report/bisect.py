@@ -6,8 +6,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from ..text import labelled, printable, wrap
 from ..versions.trial import Answer, Conclusion, Difference, Purpose, Result, Trial
-from .text import labelled, printable, wrap
 
 # The repository on GitHub, and what its tags put before a version.
 _UPSTREAM = {

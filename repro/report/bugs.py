@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import reproductions
 from ..catalogue import Bug
-from .text import WIDTH, labelled, wrap
+from ..text import WIDTH, labelled, wrap
 
 
 def versions(bug: Bug) -> str:

@@ -7,8 +7,8 @@ import shlex
 
 from ..check.finding import Check, Finding
 from ..outcome import Verdict
+from ..text import labelled, printable, some, wrap
 from . import check_json
-from .text import labelled, printable, some, wrap
 
 _MOST_RANKS = 8
 

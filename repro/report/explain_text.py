@@ -7,7 +7,7 @@ from typing import Any
 from ..catalogue import Bug
 from ..explain import Explanation
 from ..explain.errors import Logged
-from .text import labelled, wrap
+from ..text import labelled, wrap
 
 _LONGEST = 300
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..text import printable, wrap
 from ..versions.trial import History, Result, Sighting
 from .bisect import trial_fields
-from .text import printable, wrap
 
 MARKS = {
     Result.BAD: "bug",

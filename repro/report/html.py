@@ -16,9 +16,9 @@ from markupsafe import Markup
 from ..axes import spell
 from ..cell import Cell
 from ..outcome import Environment, Outcome, Results, Verdict
+from ..text import printable
 from . import plot, summary
 from .document import failure_from, from_document, measure_from
-from .text import printable
 from .triggers import varying_axes
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -60,7 +60,7 @@ def _grid(outcomes: Sequence[Outcome], choices: Mapping[str, list[str]]) -> Grid
     for axis in _ACROSS:
         if axis in choices and len(ordered([*across, axis])) <= _MOST_COLUMNS:
             across.append(axis)
-    down = [axis for axis in reversed(choices) if axis not in across]
+    down = [axis for axis in reversed(list(choices)) if axis not in across]
     down.sort(key=lambda axis: (axis not in ("framework", "workload"), axis not in _ACROSS))
     places = {(_values(o.cell, down), _values(o.cell, across)): index for index, o in enumerate(outcomes)}
     columns = ordered(across)

@@ -12,8 +12,8 @@ from ..catalogue import Bug
 from ..outcome import Verdict
 from ..parity import first_difference
 from ..reproduce import Reproduced, Trial
+from ..text import labelled, printable, some, wrap
 from . import summary
-from .text import labelled, printable, some, wrap
 
 _LONGEST_ERROR = 280
 _LOG_LINES = 12

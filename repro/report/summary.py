@@ -77,7 +77,8 @@ def totals(results: Results) -> str:
     outcomes = results.outcomes
     direct = sum(outcome.attempt.verdict is Verdict.MATCH for outcome in outcomes)
     finals = Counter(outcome.final.verdict for outcome in outcomes)
-    parts = {"match": direct, "match with fixes": finals.pop(Verdict.MATCH, 0) - direct, **finals}
+    parts: dict[str, int] = {"match": direct, "match with fixes": finals.pop(Verdict.MATCH, 0) - direct}
+    parts.update((verdict.value, number) for verdict, number in finals.items())
     return f"{count(len(outcomes))}: " + ", ".join(f"{number} {name}" for name, number in parts.items() if number)
 
 

@@ -10,8 +10,8 @@ from rich.text import Text
 from ..outcome import Outcome, Results, Verdict
 from ..parity import first_difference
 from ..proof.combine import Changes, Pair, state
+from ..text import WIDTH, labelled, printable, some, wrap
 from . import summary
-from .text import WIDTH, labelled, printable, some, wrap
 
 _SHOWN_OF_A_KIND = 3
 _LONGEST_REASON = 600

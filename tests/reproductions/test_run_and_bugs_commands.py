@@ -69,14 +69,14 @@ def test_a_crash_without_the_bugs_signature_is_a_surprise(command, recatalogued)
     status, output, result = command("run", "static-graph-changed")
     assert (status, result["verdict"], result["as_expected"]) == (1, "crash", False)
     assert result["bug"] != "static-graph-changed"
-    assert "expected the error of static-graph-changed, and saw another" in output
+    assert "expected crash (static-graph-changed), got crash" in " ".join(output.split())
 
 
 def test_a_crash_on_a_release_that_should_be_sound_is_a_surprise(command, recatalogued):
     recatalogued("static-graph-changed", affected=(catalogue.entry.Affected("torch", "<1"),))
     status, output, result = command("run", "static-graph-changed")
     assert (status, result["bug"]) == (1, "static-graph-changed")
-    assert "expected match, and saw crash" in output
+    assert "expected match, got crash" in output
 
 
 def test_a_fix_that_leaves_the_misleading_warning_is_a_surprise(launcher):

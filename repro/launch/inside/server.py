@@ -62,11 +62,11 @@ class Server:
     def serve(self) -> None:
         # A fork of the controller can hold the socket open after it has died, so watch the parent too.
         while os.getppid() == self.controller:
-            ready = select.select([self.control, self.wake], [], [], 0.25)[0]
+            ready = select.select([self.control.fileno(), self.wake], [], [], 0.25)[0]
             if self.wake in ready:
                 os.read(self.wake, 4096)
             self.reap()
-            if self.control in ready and not self.answer():
+            if self.control.fileno() in ready and not self.answer():
                 return
 
     def answer(self) -> bool:
