@@ -117,8 +117,8 @@ class Launcher:
 
     @property
     def slots(self) -> int:
-        """How many ranks fill this machine."""
-        return len(self._describe()[1]) if self.environment.backend == "nccl" else devices.cores()
+        """How many ranks fill this machine. On CPU a rank often waits for its peers, so a core has room for two."""
+        return len(self._describe()[1]) if self.environment.backend == "nccl" else 2 * devices.cores()
 
     def preload(self, required: Iterable[str] = (), optional: Iterable[str] = ()) -> ForkServer:
         """Import modules in the server, so that no rank has to. Raises ``CannotRun`` if a required one fails."""

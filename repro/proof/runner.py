@@ -31,7 +31,8 @@ def run_cells(
     with futures.ThreadPoolExecutor(room) as pool:
         try:
             for cell in cells:
-                size = 1 if jobs else cell.world_size
+                # Nothing is known of the memory and disk that a user's model needs, so it runs alone.
+                size = 1 if jobs else room if cell.has_own_workload else cell.world_size
                 while running and sum(running.values()) + size > room:
                     collect()
                 running[pool.submit(prover.prove, cell)] = size
