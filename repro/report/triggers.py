@@ -44,7 +44,8 @@ def smallest_rules(failing: Sequence[Cell], passing: Sequence[Cell]) -> list[Rul
             if enough:
                 break
         candidates = [_widened({axis: {getattr(seed, axis)} for axis in s}, failing, passing) for s in enough]
-        rules.append(max(candidates, key=lambda rule: sum(_covers(rule, cell) for cell in left)))
+        # Where a suite ties a setting to the workload, the workload is the likelier cause.
+        rules.append(max(candidates, key=lambda rule: (sum(_covers(rule, cell) for cell in left), "workload" in rule)))
         left = [cell for cell in left if not _covers(rules[-1], cell)]
     for rule in list(rules):
         others = [other for other in rules if other is not rule]
@@ -65,11 +66,14 @@ def _phrase(axis: str, values: set[Any], tried: set[Any]) -> str:
 
 
 def trigger(bug: str, outcomes: Sequence[Outcome]) -> str:
-    """A cell that failed in another way says nothing: one bug can hide the next."""
-    failing = [outcome.cell for outcome in outcomes if outcome.bug == bug]
-    passing = [outcome.cell for outcome in outcomes if outcome.attempt.verdict is Verdict.MATCH]
+    """The settings that tell the cells which showed the bug from the others that ran."""
+    ran = [o for o in outcomes if o.attempt.verdict not in (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)]
+    failing, passing = ([o.cell for o in ran if (o.bug == bug) is struck] for struck in (True, False))
     if not passing:
-        return "not narrowed down, as no cell of this run matched without a fix"
-    tried = {axis: {getattr(outcome.cell, axis) for outcome in outcomes} for axis in AXES}
+        return "not narrowed down, as every cell that ran has it"
+    tried = {axis: {getattr(outcome.cell, axis) for outcome in ran} for axis in AXES}
     rules = smallest_rules(failing, passing)
-    return "; or ".join(" + ".join(_phrase(axis, values, tried[axis]) for axis, values in r.items()) for r in rules)
+    words = "; or ".join(" + ".join(_phrase(axis, values, tried[axis]) for axis, values in r.items()) for r in rules)
+    # A setting that never varied may be a part of the trigger too.
+    fixed = [_phrase(a, v, v) for a, v in tried.items() if len(v) == 1 and getattr(Cell(), a) not in v]
+    return f"{words} (every cell has {' and '.join(fixed)})" if fixed else words
