@@ -10,7 +10,7 @@ import sys
 def _hides_the_package(entry: str) -> bool:
     package = os.path.join(entry, "repro")
     if os.path.isfile(os.path.join(package, "__init__.py")):
-        return not os.path.isfile(os.path.join(package, "_entry.py"))
+        return not os.path.isfile(os.path.join(package, "catalogue", "entry.py"))
     return os.path.isfile(package + ".py")
 
 
