@@ -149,7 +149,7 @@ ANOTHER_PROJECT = """
 
 @pytest.mark.parametrize("options", ["--import-mode=prepend", "--import-mode=append", "--import-mode=importlib -n 1"])
 def test_it_behaves_in_another_project_and_leaves_no_file(tmp_path, options):
-    tests, scratch = tmp_path / "project" / "deep" / "checks", tmp_path / "t"
+    tests, scratch = tmp_path / "project" / "deep" / "checks", tmp_path / ("long" * 30)
     tests.mkdir(parents=True)
     scratch.mkdir()
     (tests / "test_theirs.py").write_text(textwrap.dedent(ANOTHER_PROJECT))

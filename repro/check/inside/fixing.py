@@ -22,7 +22,7 @@ class Fixing:
     def __init__(self, ids: list[str]) -> None:
         self._ids = ids
         self._applied = False
-        self._announced = 0
+        self._announced: tuple[int, str | None] | None = None
 
     def install(self) -> None:
         patches = Patches()
@@ -48,8 +48,8 @@ class Fixing:
             except CannotRun as error:
                 sys.stderr.write(f"ddp-repro: {error}\n")
                 sys.exit(error.exit_status)
-        if self._announced != os.getpid():  # a forked rank inherits the fixes, and speaks for itself
-            self._announced = os.getpid()
+        if self._announced != (os.getpid(), rank):  # a forked rank inherits the fixes, and speaks for itself
+            self._announced = os.getpid(), rank
             who = f"rank {rank}" if rank else f"process {os.getpid()}"
             sys.stderr.write("".join(f"ddp-repro: fix {name} is active in {who}\n" for name in self._ids))
             sys.stderr.flush()

@@ -64,6 +64,7 @@ class Watcher(Recorder):
         self._have_stepped: set[str | None] = set()  # the lines that built them
         self._inner_loops: set[str | None] = set()
         self._fed: set[str] = set()
+        self._groups: list[Any] = []
         self._wraps = self._backwards = self._since_step = self._steps_alone = 0
         self._compiled = False
 
@@ -132,6 +133,8 @@ class Watcher(Recorder):
         if not self._journal.active:
             return
         with self._journal.watching("DistributedDataParallel"):
+            # If DDP's reducer holds the last reference to a gloo group, freeing it can deadlock on the GIL.
+            self._groups.append(ddp.process_group)
             module = ddp.module
             self._watch_model(module)
             self._wraps += 1

@@ -21,6 +21,8 @@ from typing import Any
 from .job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat, Store
 
 _seat: Seat | None = None
+# If DDP's reducer holds the last reference to a gloo group, freeing it can deadlock on the GIL.
+_groups: list[Any] = []
 
 
 def seat() -> Seat:
@@ -36,6 +38,13 @@ def open_store(store: Store, timeout: float) -> Any:
     return dist.PrefixStore(store.prefix, client)
 
 
+def _short_name(folder: Path) -> str:
+    """Sockets are made in it, and the path of a socket holds only 108 bytes."""
+    if len(os.fsencode(folder)) < 64 or sys.platform != "linux":
+        return str(folder)
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
+
+
 def _adopt_environment(files: RankFiles) -> None:
     """Replace what froze when the server started with the controller's state of now."""
     os.environ.clear()
@@ -47,7 +56,7 @@ def _adopt_environment(files: RankFiles) -> None:
         importlib.invalidate_caches()
     tempfile.tempdir = None
     # DataLoader workers make a temporary folder, which a killed rank would leave behind.
-    multiprocessing.current_process()._config["tempdir"] = str(files.folder)  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["tempdir"] = _short_name(files.folder)  # type: ignore[attr-defined]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for name in ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"):
         utilities = sys.modules.get(f"{name}.utilities.rank_zero")
@@ -83,6 +92,7 @@ def _join_group(files: RankFiles) -> None:
     dist.init_process_group(
         job.backend, store=store, rank=seat().rank, world_size=job.world_size, timeout=timedelta(seconds=patience)
     )
+    _groups.append(dist.group.WORLD)
 
 
 def _dumps(value: object) -> bytes:

@@ -11,13 +11,16 @@ import sys
 
 import torch._dynamo  # every optimizer imports it
 
+KEPT = []
+
 
 def run(rank, world, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     torch.seed()
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    # Never freed: torch can deadlock when DDP goes straight after the last collective.
+    KEPT.append(runpy.run_path(sys.argv[0], run_name="__main__"))
 
 
 if __name__ == "__main__":
