@@ -1,7 +1,6 @@
 """What check promises beside its verdict: the user's files, no process left, and clear refusals."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -106,7 +105,9 @@ def test_a_script_that_torchrun_cannot_find_is_refused(ddp_repro, torchrun):
 
 
 def test_all_three_commands_work_on_a_script_named_repro(ddp_repro, torchrun, scripts, work, monkeypatch):
-    shutil.copy(scripts / "cases" / "static_graph_changes.py", work / "repro.py")
+    # gloo can abort a Python that exits straight after a collective.
+    source = (scripts / "cases" / "static_graph_changes.py").read_text()
+    (work / "repro.py").write_text(source + "__import__('time').sleep(1)\n")
     monkeypatch.setenv("PYTHONPATH", ".")
     checked = ddp_repro("check", "--html", "page.html", "--", *torchrun, "repro.py")
     assert checked.returncode == 1
