@@ -375,7 +375,7 @@ def test_a_copy_on_pythonpath_is_refused(publish, search, tmp_path, monkeypatch)
         ("toy --good 1.0 --bad 1.1 --bug unused-parameters --match x", "--match goes with a command"),
         ("toy --good 1.0 --bad 1.1 --bug unused-params", "Did you mean 'unused-parameters'"),
         ("toy --good 1.0 --bad 1.1 --match ( -- true", "not a regular expression"),
-        ("toy --good 1.0 --bad 1.1 --timeout nan -- true", "not a positive number"),
+        ("toy --good 1.0 --bad 1.1 --timeout nan -- true", "not a number of seconds above 0"),
         ("toy --good 1.0 --bad 1.1 --confirm 0 -- true", "Give 1 or more"),
         ("toy --good 1.0 --bad 1.1 --with Toy==1.0 -- true", "which the search chooses"),
         ("toy --good 1.0 --bad 1.1 --with a=1 -- true", "not a requirement"),
