@@ -35,6 +35,10 @@ def labelled(rows: Iterable[tuple[str, str]], width: int = WIDTH) -> str:
     return "\n".join(wrap(text, f"  {label:<{column}}", width) for label, text in kept)
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + "..."
+
+
 def some(names: Sequence[str], most: int = 2) -> str:
     """``a, b and 2 more``."""
     shown = ", ".join(names[:most])

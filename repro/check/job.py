@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from ..launch.processes import alive
 from ..launch.stacks import waits_in
 from ..trace import Trace, read_trace
 from . import injection
@@ -105,13 +106,6 @@ def _error(record: dict[str, Any]) -> Error:
     return Error(record["type"], record["message"], _place(record), record["raised"], record["errno"])
 
 
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 class _Supervision:
     def __init__(self, launcher: subprocess.Popen[bytes], folder: Path, timeout: float) -> None:
         self._launcher, self._folder, self._timeout = launcher, folder, timeout
@@ -130,7 +124,7 @@ class _Supervision:
 
     def _find_processes(self) -> None:
         """torchrun gives each rank a session of its own, so no one signal reaches the whole job."""
-        living = [process for process in self._processes.values() if _alive(process)]
+        living = [process for process in self._processes.values() if alive(process)]
         for process in living:
             with contextlib.suppress(psutil.Error):
                 if process.ppid() not in self._processes:
@@ -145,7 +139,7 @@ class _Supervision:
     def _look(self) -> None:
         self._find_processes()
         for pid in self._pulses:
-            if not (pid in self._processes and _alive(self._processes[pid])):
+            if not (pid in self._processes and alive(self._processes[pid])):
                 self._gone.setdefault(pid, time.time())
         for suffix, records in (("pulse", self._pulses), ("end", self._ends)):
             for path in self._folder.glob(f"*.{suffix}"):
@@ -211,7 +205,7 @@ class _Supervision:
                 process.kill()
         self._launcher.wait()
         deadline = time.monotonic() + _GRACE_SECONDS
-        while any(map(_alive, self._processes.values())) and time.monotonic() < deadline:
+        while any(map(alive, self._processes.values())) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def _rank(self, pid: int) -> Rank:

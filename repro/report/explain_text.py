@@ -7,14 +7,14 @@ from typing import Any
 from ..catalogue import Bug
 from ..explain import Explanation
 from ..explain.errors import Logged
-from ..text import labelled, wrap
+from ..text import labelled, shortened, wrap
 
 _LONGEST = 300
 
 
 def _quote(error: Logged) -> str:
     who = "" if error.rank is None else f"rank {error.rank}: "
-    return who + (error.headline if len(error.headline) <= _LONGEST else error.headline[:_LONGEST] + "...")
+    return who + shortened(error.headline, _LONGEST)
 
 
 def _alternative(bug: Bug) -> str:

@@ -12,7 +12,7 @@ from ..catalogue import Bug
 from ..outcome import Verdict
 from ..parity import first_difference
 from ..reproduce import Reproduced, Trial
-from ..text import labelled, printable, some, wrap
+from ..text import labelled, printable, shortened, some, wrap
 from . import summary
 
 _LONGEST_ERROR = 280
@@ -68,7 +68,7 @@ def _trial(bug: Bug, trial: Trial, warning: str) -> Iterator[Text]:
     spared = variant.expect is not Verdict.MATCH and attempt.verdict is Verdict.MATCH
     spared = spared and not (trial.fixes or trial.surprise)
     difference = first_difference(attempt.measures)
-    reason = attempt.reason[:_LONGEST_ERROR] + ("..." if len(attempt.reason) > _LONGEST_ERROR else "")
+    reason = shortened(attempt.reason, _LONGEST_ERROR)
     rows = [
         ("SURPRISE", trial.surprise),
         ("seen", reason),

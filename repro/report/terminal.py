@@ -10,7 +10,7 @@ from rich.text import Text
 from ..outcome import Outcome, Results, Verdict
 from ..parity import first_difference
 from ..proof.combine import Changes, Pair, state
-from ..text import WIDTH, labelled, printable, some, wrap
+from ..text import WIDTH, labelled, printable, shortened, some, wrap
 from . import summary
 
 _SHOWN_OF_A_KIND = 3
@@ -50,7 +50,7 @@ def _surprises(results: Results) -> Iterator[Text]:
         for number, outcome in enumerate(outcomes):
             seen = outcome.attempt if outcome.final.verdict is Verdict.MATCH else outcome.final
             difference = first_difference(seen.measures)
-            reason = seen.reason[:_LONGEST_REASON] + ("..." if len(seen.reason) > _LONGEST_REASON else "")
+            reason = shortened(seen.reason, _LONGEST_REASON)
             rows = [(str(seen.verdict), reason), ("parameters", some(difference.parameters) if difference else "")]
             details = labelled(rows) if number < _SHOWN_OF_A_KIND else ""
             lines = _cell_name(outcome, "  "), details, command_lines(commands[outcome.cell], "    ")

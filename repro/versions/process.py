@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import CannotRun
+from ..launch.processes import alive
 
 LOG_LIMIT = 100_000_000
 
@@ -53,11 +54,5 @@ def run(
         process.wait()
         # The next run may need their port. psutil.wait_procs would sit out a zombie that no init reaps.
         deadline = time.monotonic() + 5
-        while any(map(_alive, descendants)) and time.monotonic() < deadline:
+        while any(map(alive, descendants)) and time.monotonic() < deadline:
             time.sleep(0.01)
-
-
-def _alive(descendant: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return descendant.is_running() and descendant.status() != psutil.STATUS_ZOMBIE
-    return False
