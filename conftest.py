@@ -1,15 +1,21 @@
 import pytest
 
 from repro.cli import main
-from repro.proof.prover import Prover
+from repro.launch.preflight import preflight
+from repro.matrix.prover import Prover
 
 pytest_plugins = ["repro.plugin", "pytester"]
 
 OPT_IN = {
     "pretrained": "downloads a pretrained model",
     "stacks": "builds other releases of torch or Lightning",
+    "suites": "is left out of CI's sample",
     "soak": "repeats thousands of launches",
 }
+
+
+# A test that asks for one of these gets the marker "launches".
+LAUNCHING = {"_ddp_launcher", "check", "forked", "torchrun", "browser", "index"}
 
 
 def pytest_addoption(parser):
@@ -17,8 +23,11 @@ def pytest_addoption(parser):
         parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if LAUNCHING.intersection(item.fixturenames):
+            item.add_marker("launches")
         for marker, reason in OPT_IN.items():
             if item.get_closest_marker(marker) and not config.getoption(marker):
                 item.add_marker(pytest.mark.skip(reason=f"{reason}; pass --{marker}"))
@@ -32,6 +41,7 @@ def launcher(_ddp_launcher):
 
 @pytest.fixture(scope="session")
 def prover(launcher, pytestconfig):
+    preflight(launcher)
     return Prover(
         launcher, [pytestconfig.rootpath / "tests" / "workloads", pytestconfig.rootpath / "docs" / "examples"]
     )

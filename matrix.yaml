@@ -37,3 +37,70 @@ suites:
     exclude:
       - {optimization: manual, accumulate_grad_batches: 1}
       - {optimization: manual, checkpointing: [reentrant, non_reentrant]}
+
+  join:
+    framework: torch
+    uneven_inputs: [join, join_active]
+    optimizer: [local, zero]
+    comm_hook: [none, allreduce, fp16_compress]
+    accumulate_grad_batches: [1, 2]
+    optimization: [automatic, manual]
+    workload: [mlp, unused_branch, branch_by_rank]
+    find_unused_parameters: [false, true]
+    world_size: [2, 3]
+    exclude:
+      - {optimization: manual, accumulate_grad_batches: 1}
+      # The search is on where a model needs it.
+      - {workload: mlp, find_unused_parameters: true}
+      - {workload: [unused_branch, branch_by_rank], find_unused_parameters: false}
+      - {workload: [unused_branch, branch_by_rank], comm_hook: [allreduce, fp16_compress]}
+      - {workload: [unused_branch, branch_by_rank], world_size: 3}
+      - {comm_hook: fp16_compress, world_size: 3}
+
+  sharded:
+    framework: torch
+    strategy: [fsdp2, hsdp]
+    world_size: [2, 4]
+    workload: [mlp, tied, unused_branch, branch_by_rank, branch_by_micro_batch]
+    sharded_units: [layer, model]
+    reduce_scatter_unused_params: [false, true]
+    accumulate_grad_batches: [1, 2]
+    precision: [32-true, bf16-mixed]
+    exclude:
+      - {strategy: fsdp2, world_size: 4}
+      - {strategy: hsdp, world_size: 2}
+      # bf16 and HSDP differ from the rest only in how they accumulate.
+      - {accumulate_grad_batches: 1, precision: bf16-mixed}
+      - {accumulate_grad_batches: 1, strategy: hsdp}
+      - {strategy: hsdp, precision: bf16-mixed}
+      - {reduce_scatter_unused_params: true, workload: [mlp, tied]}
+      - {reduce_scatter_unused_params: true, precision: bf16-mixed}
+
+  compiled:
+    framework: [torch, lightning]
+    compile: [ddp_optimizer, python_reducer]
+    workload: [mlp, branch_by_micro_batch]
+    find_unused_parameters: [false, true]
+    accumulate_grad_batches: [1, 2]
+    comm_hook: [none, allreduce]
+    buckets: [one, many]
+    exclude:
+      - {workload: mlp, find_unused_parameters: true}
+      - {workload: branch_by_micro_batch, find_unused_parameters: false}
+      - {workload: branch_by_micro_batch, comm_hook: allreduce}
+      - {compile: python_reducer, buckets: many}
+      - {framework: lightning, accumulate_grad_batches: 1}
+
+  options:
+    framework: [torch, lightning]
+    workload: [tied, sparse_embedding, branch_by_rank, branch_by_micro_batch]
+    find_unused_parameters: true
+    accumulate_grad_batches: 2
+    buckets: many
+    gradient_as_bucket_view: [false, true]
+    skip_all_reduce_unused_params: [false, true]
+    optimizer: [local, zero]
+    comm_hook: [none, allreduce, fp16_compress]
+    exclude:
+      - {framework: lightning, comm_hook: allreduce}
+      - {workload: sparse_embedding, comm_hook: fp16_compress}

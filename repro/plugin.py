@@ -1,26 +1,42 @@
-"""The pytest front: the ``spawn`` fixture. Load it with ``-p repro.plugin`` or ``pytest_plugins``."""
+"""The pytest front: ``spawn``, and the matrix as tests. Load it with ``-p repro.plugin`` or ``pytest_plugins``."""
 
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .core.cell import Cell
+from .core.errors import BadInput, CannotRun, unknown
+from .core.outcome import Attempt, Verdict
 from .launch import spawn as spawning
 from .launch.devices import BACKENDS
 from .launch.launcher import Launcher
+from .launch.preflight import preflight
 from .launch.spawn import RankError, RankTimeout
 
-__all__ = ["RankError", "RankTimeout", "spawn"]
+if TYPE_CHECKING:
+    from .matrix.prover import Prover
+
+__all__ = ["RankError", "RankTimeout", "cells", "prove", "spawn"]
+
+_EXPECTATIONS = ("catalogue", "match")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("ddp-repro").addoption(
+    group, preload = parser.getgroup("ddp-repro"), "modules to import once, before the ranks are forked"
+    group.addoption(
         "--ddp-backend", choices=BACKENDS, default="auto", help="backend of the ranks (auto: nccl with GPUs, else gloo)"
     )
+    group.addoption("--ddp-preload", action="append", default=[], metavar="MODULE[,MODULE]", help=preload)
+    parser.addini("ddp_preload", preload, type="args")
 
 
 @pytest.fixture(scope="session")
@@ -28,11 +44,88 @@ def _ddp_launcher(pytestconfig: pytest.Config) -> Iterator[Launcher]:
     def warn(message: str) -> None:
         warnings.warn(pytest.PytestWarning(message), stacklevel=1)
 
+    named = [*pytestconfig.getini("ddp_preload"), *pytestconfig.getoption("--ddp-preload")]
     with Launcher(pytestconfig.getoption("--ddp-backend"), notify=warn) as launcher:
+        if named and (problem := _preload(launcher, " ".join(named).replace(",", " ").split())):
+            pytest.fail(problem, pytrace=False)
         yield launcher
+
+
+def _preload(launcher: Launcher, modules: Sequence[str]) -> str:
+    """What went wrong, or the empty string."""
+    try:
+        launcher.preload(modules)
+    except CannotRun as error:
+        return f"--ddp-preload failed. Check each name, and set the variables that it reads at import.\n{error}"
+    return ""
 
 
 @pytest.fixture(scope="session")
 def spawn(_ddp_launcher: Launcher) -> Callable[..., list[Any]]:
     """``spawn(function, *args, world_size=2, timeout=120, backend=None)``: each fresh rank's return value."""
     return functools.partial(spawning.spawn, _ddp_launcher)
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A cell, and the folders that its workload's module is looked for in."""
+
+    cell: Cell
+    folders: tuple[Path, ...]
+
+
+def cells(
+    matrix: str | os.PathLike[str] | None = None, suite: str | None = None, only: Sequence[str] = ()
+) -> list[Any]:
+    """The cells of a suite, for ``pytest.mark.parametrize``. A relative path starts beside the calling file."""
+    from .matrix.suites import load_suite
+
+    here = Path(sys._getframe(1).f_globals.get("__file__", "tests")).resolve().parent
+    path = None if matrix is None else here / matrix
+    folders = (path.parent, here) if path else (here,)
+    chosen = load_suite(path, suite).cells([only] if isinstance(only, str) else only)
+    return [pytest.param(_Placed(cell, folders), id=cell.id) for cell in chosen]
+
+
+@pytest.fixture(scope="session")
+def prove(_ddp_launcher: Launcher) -> Callable[..., None]:
+    """``prove(cell, expect="catalogue")``: run one of ``cells()``, and fail the test unless it ends as expected."""
+    from .matrix.prover import Prover
+
+    preflight(_ddp_launcher)
+    prover_for = functools.cache(functools.partial(Prover, _ddp_launcher))
+
+    def prove(placed: _Placed, expect: str = "catalogue") -> None:
+        __tracebackhide__ = True
+        if not isinstance(placed, _Placed):
+            raise BadInput(
+                f"prove takes one cell, and got a {type(placed).__name__}. "
+                'Give it the argument of a test that has @pytest.mark.parametrize("cell", cells(...)).'
+            )
+        if expect not in _EXPECTATIONS:
+            raise BadInput(unknown("expectation", expect, _EXPECTATIONS))
+        _prove(prover_for(placed.folders), placed.cell, with_fixes=expect == "catalogue")
+
+    return prove
+
+
+def _prove(prover: Prover, cell: Cell, with_fixes: bool) -> None:
+    __tracebackhide__ = True
+    prediction = prover.predict(cell)
+    if prediction.verdict is Verdict.UNSUPPORTED:
+        pytest.skip(prediction.reason)
+    if not with_fixes:
+        attempt = prover.attempt(cell)
+        if attempt.verdict is not Verdict.MATCH:
+            _fail(f"the catalogue expects {prediction.bug}" if prediction.bug else "expected match", attempt)
+        return
+    outcome = prover.prove(cell)
+    if not outcome.as_expected:
+        _fail(outcome.surprise, outcome.final)
+    if outcome.final.verdict is not Verdict.MATCH:  # it trains wrongly, so it is no pass
+        pytest.xfail(f"{outcome.final.verdict}: no fix cures {outcome.bug}. See: ddp-repro bugs {outcome.bug}")
+
+
+def _fail(headline: str, attempt: Attempt) -> None:
+    first = attempt.failures[0].traceback if attempt.failures else ""
+    pytest.fail(f"{attempt.verdict} ({headline}): {attempt.reason}\n{first}", pytrace=False)

@@ -6,6 +6,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.launches
+
 RUN = "import sys, _ddp_repro_entry as entry; status = entry.main(); print(sys.modules['repro'].__file__); exit(status)"
 
 
@@ -23,4 +27,4 @@ def test_the_wheel_runs_the_default_matrix_outside_the_checkout(tmp_path):
     )
     assert "2 cells: 2 match with fixes" in done.stdout, done.stderr
     assert done.stdout.splitlines()[-1] == str(tmp_path / "site" / "repro" / "__init__.py")
-    assert "After the fixes" in (tmp_path / "page.html").read_text()
+    assert "Fixes cure all 2." in (tmp_path / "page.html").read_text()

@@ -6,25 +6,53 @@ import functools
 import importlib
 import pkgutil
 import re
+from collections.abc import Iterable
 
-from ..errors import BadInput, unknown
+from ..core.errors import BadInput, unknown
 from . import entries
 from .entry import Bug
 
-__all__ = ["Bug", "bugs", "candidates", "find", "signed_by"]
+__all__ = ["Bug", "bugs", "candidates", "find", "known", "name_fixes", "signed_by", "workarounds"]
 
 
 @functools.cache
 def bugs() -> tuple[Bug, ...]:
-    names = sorted(module.name for module in pkgutil.iter_modules(entries.__path__))
-    return tuple(importlib.import_module(f"{entries.__name__}.{name}").BUG for name in names)
+    found = []
+    for module in sorted(pkgutil.iter_modules(entries.__path__), key=lambda module: module.name):
+        found.append(importlib.import_module(f"{entries.__name__}.{module.name}").BUG)
+    return tuple(found)
 
 
 def find(bug_id: str) -> Bug:
+    if bug := known(bug_id):
+        return bug
+    raise BadInput(unknown("bug", bug_id, (bug.id for bug in bugs())))
+
+
+def known(bug_id: str) -> Bug | None:
+    """A file from a later release may name a bug that this one does not know."""
     for bug in bugs():
         if bug.id == bug_id:
             return bug
-    raise BadInput(unknown("bug", bug_id, (bug.id for bug in bugs())))
+    return None
+
+
+def workarounds(bug_ids: Iterable[str]) -> dict[str, str]:
+    """The setting of each of these bugs whose fix is a workaround. A later release's ids are passed over."""
+    settings = {}
+    for bug in map(known, bug_ids):
+        if bug and bug.fix and bug.fix.setting:
+            settings[bug.id] = bug.fix.setting
+    return settings
+
+
+def name_fixes(bug_ids: Iterable[str]) -> str:
+    """The ids for a sentence, each workaround with its setting."""
+    names = []
+    for bug_id in dict.fromkeys(bug_ids):
+        setting = workarounds([bug_id]).get(bug_id)
+        names.append(f"{bug_id} (a workaround: {setting})" if setting else bug_id)
+    return " and ".join(names)
 
 
 @functools.lru_cache(maxsize=16)  # in a log, every rank prints the same error
@@ -39,10 +67,15 @@ def candidates(error: str, context: str) -> list[Bug]:
     def clues(bug: Bug) -> int:
         return sum(bool(re.search(clue, context) or re.search(clue, error)) for clue in bug.clues)
 
-    signed = list(signed_by(error))
     # A bug whose error is a common one has clues, and without any of them the error is no evidence for it.
-    if not any(clues(bug) or not bug.clues for bug in signed):
+    signed = signed_by(error)
+    supported = [bug for bug in signed if clues(bug) or not bug.clues]
+    if not supported:
         return []
-    if any(map(clues, signed)):
-        signed = [bug for bug in signed if clues(bug) or not bug.clues]
-    return sorted(signed, key=lambda bug: (-clues(bug), bool(bug.clues)))
+    overruled: set[str] = set()
+    for bug in supported:
+        overruled.update(bug.overrules)
+    possible = supported if overruled or any(map(clues, signed)) else signed
+    remaining = [bug for bug in possible if bug.id not in overruled]
+    # Without a clue, a slip in the script is likelier than a fault of one option in some releases.
+    return sorted(remaining, key=lambda bug: (-clues(bug), bool(bug.clues), bool(bug.affected) and not clues(bug)))

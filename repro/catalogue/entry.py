@@ -5,23 +5,55 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..cell import Cell, Traits
-from ..outcome import Environment, Verdict
+from ..core.cell import Cell, Traits
+from ..core.outcome import Environment, Verdict
 
 
 class Onset(IntEnum):
-    """When a bug takes hold. Of two bugs in one cell, the earlier is the one that is seen."""
+    """When a bug takes hold. Of two bugs in one cell, the earlier is the one that is seen.
+
+    A silent bug lets the run go on, so it is ``LATER`` unless it keeps the others from striking.
+    """
 
     BEFORE_ANY_SYNC = 0
     FIRST_BACKWARD = 1
     END_OF_FIRST_BACKWARD = 2
     NEXT_FORWARD = 3
     LATER = 4
+
+
+class Subject(Enum):
+    """The headings of the catalogue, in the order that a job meets them."""
+
+    LAUNCH = "Launch and rendezvous"
+    NETWORK = "NCCL and the network"
+    DEVICES = "Devices"
+    COLLECTIVES = "Ranks out of step"
+    DATA = "Data and sampling"
+    LOOP = "The training loop"
+    PRECISION = "Mixed precision"
+    CHECKPOINTS = "Checkpointing and saved files"
+    DDP = "DDP and its options"
+    JOIN = "Join"
+    COMPILE = "Compiling and the Python reducer"
+    FSDP = "FSDP"
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What an error says of one case of a bug: ``template`` is filled with the groups of ``pattern``."""
+
+    pattern: str
+    template: str
+
+    def read(self, error: str) -> str:
+        found = re.search(self.pattern, error)
+        return found.expand(self.template) if found else ""
 
 
 @dataclass(frozen=True)
@@ -38,11 +70,30 @@ class Affected:
 
 @dataclass(frozen=True)
 class Fix:
-    """Describes ``repro/fixes/<bug id>.py``. ``overrides`` are the settings of a cell that it replaces."""
+    """Describes ``repro/fixes/<bug id>.py``. ``overrides`` are the settings of a cell that it replaces.
+
+    One that only changes a setting of the user's is a workaround, and ``setting`` is what they would type.
+    ``refuses`` says whether it stops a cell that its bug strikes, and does not cure it. It refuses every cell on a
+    torch outside ``releases``, a version specifier.
+    """
 
     summary: str
     cost: str
     overrides: Callable[[Cell], Mapping[str, object]] = lambda cell: {}
+    setting: str = ""
+    refuses: Callable[[Cell], bool] = lambda cell: False
+    releases: str = ""
+
+    def cures(self, cell: Cell, environment: Environment) -> bool:
+        return Affected("torch", self.releases).covers(environment.torch) and not self.refuses(cell)
+
+    @property
+    def kind(self) -> str:
+        return "workaround" if self.setting else "fix"
+
+    @property
+    def description(self) -> str:
+        return f"sets {self.setting}; {self.summary}" if self.setting else self.summary
 
 
 @dataclass(frozen=True)
@@ -61,7 +112,10 @@ class Bug:
 
     ``signatures`` are regular expressions for its error, searched in the error's type and message. Where
     two bugs share one, ``clues`` are expressions in the traceback or log that speak for this one.
+    It ``overrules`` the bugs whose wider signatures also fit its error.
     ``strikes`` is its trigger as a test of a matrix cell, on a release that is ``affected``.
+    ``or_else`` are its other symptoms: ranks whose collectives do not match hang or abort, by their tensors' sizes.
+    ``example`` is the smallest raw torch cell that it strikes, as ``axis=value`` words. It stands in for a script.
     """
 
     id: str
@@ -74,10 +128,23 @@ class Bug:
     affected: tuple[Affected, ...] = ()
     signatures: tuple[str, ...] = ()
     clues: tuple[str, ...] = ()
+    overrules: tuple[str, ...] = ()
+    detail: Detail | None = None
+    topic: Subject | None = None
     fix: Fix | None = None
     original: OriginalStack | None = None
     onset: Onset = Onset.LATER
+    or_else: tuple[Verdict, ...] = ()
+    example: str = ""
     strikes: Callable[[Cell, Traits, Environment], bool] = field(default=lambda cell, traits, stack: False, repr=False)
+
+    @property
+    def symptoms(self) -> tuple[Verdict, ...]:
+        return self.symptom, *self.or_else
+
+    @property
+    def example_filters(self) -> list[str]:
+        return ["framework=torch", *self.example.split()]
 
     def signed(self, error: str) -> bool:
         return any(re.search(signature, error) for signature in self.signatures)

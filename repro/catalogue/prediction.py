@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..cell import Cell, Traits
-from ..outcome import Attempt, Environment, Prediction, Verdict
+from ..core.cell import Cell, Traits
+from ..core.outcome import Attempt, Environment, Failure, Prediction, Verdict
 from . import Bug, bugs, candidates, find
 
 
@@ -24,29 +24,50 @@ def predict(cell: Cell, traits: Traits, environment: Environment) -> Prediction:
 def explanation(attempt: Attempt, cell: Cell, traits: Traits, environment: Environment) -> str | None:
     """The bug that explains what was seen. A crash needs the bug's signature, and its trigger settles a tie."""
     triggered = striking(cell, traits, environment)
-    if attempt.verdict is Verdict.MISMATCH:
-        return next((bug.id for bug in triggered if bug.symptom is Verdict.MISMATCH), None)
-    if attempt.verdict is not Verdict.CRASH:
-        return None
-    first = attempt.failures[0]
-    likely = [bug for bug in triggered if bug.signed(first.text)] or candidates(first.text, first.traceback)
+    for bug in triggered:
+        if shows(bug, attempt):
+            return bug.id
+    return signed_bug(attempt.failures[0], ()) if attempt.verdict is Verdict.CRASH else None
+
+
+def shows(bug: Bug, attempt: Attempt) -> bool:
+    """Whether a bug that is triggered can look like this."""
+    if attempt.verdict is Verdict.CRASH:
+        return bug.signed(attempt.failures[0].text)
+    return attempt.verdict in bug.symptoms
+
+
+def signed_bug(failure: Failure, expected: Iterable[Bug]) -> str | None:
+    """The bug whose signature the failure has. One that was expected comes before any other."""
+    for bug in expected:
+        if bug.signed(failure.text):
+            return bug.id
+    likely = candidates(failure.text, failure.traceback)
     return likely[0].id if likely else None
 
 
 def with_fixes(cell: Cell, fix_ids: Iterable[str]) -> Cell:
     """The settings that are in force once the fixes have replaced some."""
-    for fix in (find(bug_id).fix for bug_id in fix_ids):
-        cell = cell.changed(fix.overrides(cell)) if fix else cell
+    for bug_id in fix_ids:
+        if fix := find(bug_id).fix:
+            cell = cell.changed(fix.overrides(cell))
     return cell
 
 
 def cure(seen: str, cell: Cell, traits: Traits, environment: Environment) -> tuple[str, ...]:
-    """The fix for the bug that was seen, and for each that hides behind it or that those fixes bring on."""
+    """The fix for the bug that was seen, and for each that hides behind it or that those fixes bring on.
+
+    Empty where they cannot make the cell match: one of them refuses it, or a bug without a fix strikes it too.
+    """
     chosen: list[str] = []
     waiting = [find(seen)]
     while waiting := [bug for bug in waiting if bug.fix and bug.id not in chosen]:
         chosen.append(waiting[0].id)
         waiting = striking(with_fixes(cell, chosen), traits, environment)
+    fixed = with_fixes(cell, chosen)
+    for bug in (*map(find, chosen), *striking(fixed, traits, environment)):
+        if not bug.fix or not bug.fix.cures(fixed, environment):
+            return ()
     return tuple(chosen)
 
 
@@ -55,7 +76,10 @@ def surprise(prediction: Prediction, attempt: Attempt, bug: str | None, fixed: A
     expected = f"{prediction.verdict} ({prediction.bug})" if prediction.bug else str(prediction.verdict)
     if prediction.bug and attempt.verdict is Verdict.MATCH:
         return f"{prediction.bug} no longer fails here, so upstream may have fixed it"
-    if attempt.verdict is not prediction.verdict or bug != prediction.bug:
+    # A reproduction's variant may show its bug in a way of its own, and must then show just that.
+    usual = find(prediction.bug).symptoms if prediction.bug else ()
+    foreseen = usual if prediction.verdict in usual else (prediction.verdict,)
+    if attempt.verdict not in foreseen or bug != prediction.bug:
         seen = f"{attempt.verdict} ({bug})" if bug else str(attempt.verdict)
         unsigned = " with another error" if attempt.verdict is prediction.verdict and not bug else ""
         return f"expected {expected}, got {seen}{unsigned}"

@@ -1,178 +1,119 @@
-"""A rank's trace, arranged by optimizer step."""
+"""All that a rule may read."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from ..trace import Step, Stored, Trace
+from ..core import parity
+from ..core.events import Event
+from ..core.events.model import Wrapped
+from ..core.events.updates import InnerLoopSeen, StepBegan
+from ..core.trace import Step, Stored, Trace
+from . import wholes
+from .lineup import Overtime, line_up
+from .watched import WatchedJob
+from .windows import Window, Windows, windows_of
 
-
-@dataclass(frozen=True)
-class Term:
-    """A sum or a mean in the loss. ``gradient`` is what it is multiplied by, without the scaler's factor.
-
-    It is not ``certain`` to be a term if that multiplier is itself trained, and may depend on the batch.
-    ``divided`` is the part of the multiplier that was written as a division.
-    """
-
-    kind: str
-    mean: bool
-    count: float
-    inside: float
-    gradient: float
-    location: str | None
-    certain: bool
-    divided: float
-    coarse: bool = False
-
-    @property
-    def weight(self) -> float:
-        """Of one item."""
-        return self.gradient * self.inside / (self.count if self.mean and self.count else 1)
+_Kind = TypeVar("_Kind", bound=Event)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, eq=False)
-class Backward:
-    """``own`` came from this rank's samples. ``carried`` and ``after`` are the gradients held before and after."""
-
-    number: int
-    location: str | None
-    callers: Sequence[str]
-    own: Mapping[str, Stored]
-    after: Mapping[str, Stored]
-    wrappers: Mapping[str, Mapping[str, Any]]
-    optimizers: int
-    scale: float
-    collectives: Mapping[str, str | None]
-    terms: Sequence[Term]
-    factors: Sequence[float]
-    divisors: Sequence[float]
-    constants: Sequence[float]
-    coupled: bool
-    carried: Mapping[str, Stored] = field(default_factory=dict)
-    inputs: Sequence[Mapping[str, Any]] = ()
-    first_layer: Mapping[str, Any] | None = None
-    loader: int | None = None
-
-    @property
-    def leading(self) -> Term | None:
-        return max(self.terms, key=lambda term: term.gradient, default=None)
-
-    @property
-    def loss_location(self) -> str | None:
-        return (self.leading and self.leading.location) or self.location
-
-
-@dataclass(frozen=True)
-class Clip:
-    """``after`` is the number of the backward before it."""
-
-    after: int
-    location: str | None
-    limit: float
-    scale: float
-    scale_read: bool
-    gradients: Mapping[str, Stored] | None
-
-
-@dataclass(frozen=True)
-class Window:
-    """One optimizer step on one rank.
-
-    ``backwards`` ran since the step before. ``sources`` are, for each parameter, the backwards that are still in its
-    gradient, whenever they ran. ``last`` is the latest backward of all.
-    """
-
-    number: int
-    step: Step
-    backwards: Sequence[Backward]
-    sources: Mapping[str, Sequence[Backward]]
-    last: Backward | None
-    clips: Sequence[Clip]
-    dropped: Sequence[Mapping[str, Any]]
-    location: str | None
-    built: str | None
-    trainable: Sequence[str]
-    coarse: bool
-    sharded: bool
-    in_backward: bool
-    collectives: Mapping[str, str | None]
-    compiled: bool
-
-    @property
-    def micro_batches(self) -> list[Backward]:
-        used = {backward for name in self.step.gradients for backward in self.sources.get(name, ())}
-        return sorted(used, key=lambda backward: backward.number)
-
-
-@dataclass(frozen=True)
 class Evidence:
     """``steps`` has, for each step that all ranks took together, every rank's window.
 
-    ``private`` are the parameters of optimizers that are each rank's own affair.
+    ``private`` are the parameters of optimizers that are each rank's own affair. ``overtime`` are the steps that
+    only some ranks took, under ``Join``. In ``traces`` and in the windows, sharded tensors are whole.
     """
 
-    traces: Sequence[Trace]
-    steps: Sequence[Sequence[Window]]
+    job: WatchedJob
+    traces: tuple[Trace, ...]
+    steps: tuple[Windows, ...]
     world: int
     private: frozenset[str]
+    overtime: tuple[Overtime, ...] = ()
 
-    def events(self, kind: str) -> list[tuple[int, Mapping[str, Any]]]:
-        """From every rank, in order of the steps taken before them."""
-        found = [(event.step, event.values) for trace in self.traces for event in trace.of_kind(kind)]
-        return sorted(found, key=lambda pair: pair[0])
+    def of(self, kind: type[_Kind], before: int | None = None) -> list[_Kind]:
+        """Every rank's events of this kind, in order of their steps: all, or those before the step of this number."""
+        found = []
+        for trace in self.traces:
+            for moment in trace.moments:
+                if isinstance(moment.event, kind) and (before is None or moment.step < before):
+                    found.append((moment.step, moment.event))
+        return [event for _, event in sorted(found, key=lambda pair: pair[0])]
 
+    @property
+    def windows(self) -> list[Window]:
+        """Of every step and rank."""
+        return list(itertools.chain.from_iterable(self.steps))
 
-def backward_from(number: int, values: Mapping[str, Any]) -> Backward:
-    terms = [Term(**{**term, "gradient": term["gradient"] / values["scale"]}) for term in values["terms"]]
-    return Backward(**{**values, "number": number, "terms": terms})
+    def on_rank(self, index: int) -> list[Window]:
+        return [windows[index] for windows in self.steps]
 
-
-def _windows(trace: Trace, private: set[str | None]) -> list[Window]:
-    windows: list[Window] = []
-    sources: dict[str, list[Backward]] = {}
-    backwards: list[Backward] = []
-    clips: list[Clip] = []
-    dropped: list[Mapping[str, Any]] = []
-    last, count, begun = None, 0, 0
-    for event in trace.events:
-        if event.kind == "out_of_inputs":  # under Join, the ranks' steps no longer line up after this
-            break
-        if event.kind == "backward":
-            count += 1
-            last = backward_from(count, event.values)
-            backwards.append(last)
-            sources = {name: earlier for name, earlier in sources.items() if name in last.carried}
-            sources |= {name: [*sources.get(name, ()), last] for name in last.own}
-        elif event.kind == "clip":
-            clips.append(Clip(count, **event.values))
-        elif event.kind == "dropped":
-            dropped.append(event.values)
-        elif event.kind == "begin" and begun == event.step < len(trace.steps):
-            begun += 1
-            step = trace.steps[event.step]
-            if event.values["built"] not in private:
-                windows.append(Window(len(windows) + 1, step, backwards, sources, last, clips, dropped, **event.values))
-                backwards, clips, dropped = [], [], []
-    return windows
+    @property
+    def ignored(self) -> set[str]:
+        """The parameters that DDP was told to leave alone."""
+        names: set[str] = set()
+        for wrap in self.of(Wrapped):
+            names.update(wrap.ignored)
+        return names
 
 
-def _private_optimizers(traces: Sequence[Trace]) -> tuple[set[str | None], set[str]]:
-    """The lines that build them, and what they hold: an inner loop's tensors, or a probe that one rank trains."""
-    begins = [[event.values for event in trace.of_kind("begin")] for trace in traces]
-    wrapped = {name for trace in traces for event in trace.of_kind("wrap") for name in event.values["parameters"]}
-    inner = {event.values["location"] for trace in traces for event in trace.of_kind("inner_loop")}
-    lines, names = set(), set()
-    for begin in (begin for rank in begins for begin in rank):
-        everywhere = all(any(other["built"] == begin["built"] for other in rank) for rank in begins)
-        if wrapped and wrapped.isdisjoint(begin["trainable"]) and (begin["built"] in inner or not everywhere):
-            lines.add(begin["built"])
-            names.update(begin["trainable"])
-    return lines, names
+def derived(compute: Callable[[Evidence], _Result]) -> Callable[[Evidence], _Result]:
+    """For what several rules ask of the evidence: it is computed when the first one asks, and kept."""
+    results: weakref.WeakKeyDictionary[Evidence, _Result] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(compute)
+    def once(evidence: Evidence) -> _Result:
+        if evidence not in results:
+            results[evidence] = compute(evidence)
+        return results[evidence]
+
+    return once
 
 
-def arrange(traces: Sequence[Trace], world: int) -> Evidence:
-    lines, names = _private_optimizers(traces)
-    return Evidence(traces, list(zip(*(_windows(trace, lines) for trace in traces))), world, frozenset(names))
+def agree(tensors: Iterable[Mapping[str, Stored | None]]) -> bool:
+    """Whether every rank holds these values."""
+    return parity.compare_ranks([Trace((Step(held),)) for held in tensors])[0].holds
+
+
+def agree_on(name: str, tensors: Iterable[Mapping[str, Stored | None]]) -> bool:
+    return agree({name: held.get(name)} for held in tensors)
+
+
+def _private_steps(traces: Sequence[Trace]) -> list[StepBegan]:
+    """Steps on an inner loop's tensors, or on a probe that only some ranks train."""
+    wrapped: set[str] = set()
+    inner_loops: set[str | None] = set()
+    lines_by_rank, steps = [], []
+    for trace in traces:
+        for wrap in trace.of(Wrapped):
+            wrapped.update(wrap.parameters)
+        for loop in trace.of(InnerLoopSeen):
+            inner_loops.add(loop.location)
+        steps += trace.of(StepBegan)
+        lines_by_rank.append({began.built for began in trace.of(StepBegan)})
+    if not wrapped:
+        return []
+    common = set.intersection(*lines_by_rank) - inner_loops
+    private = []
+    for began in steps:
+        if wrapped.isdisjoint(began.trainable) and began.built not in common:
+            private.append(began)
+    return private
+
+
+def arrange(job: WatchedJob) -> Evidence:
+    traces = wholes.traces_of(job.ranks)
+    lines: set[str | None] = set()
+    names: set[str] = set()
+    for began in _private_steps(traces):
+        lines.add(began.built)
+        names.update(began.trainable)
+    steps, overtime = line_up([windows_of(trace, lines) for trace in traces], traces)
+    return Evidence(job, traces, steps, job.ranks[0].world if job.ranks else 0, frozenset(names), overtime)

@@ -2,52 +2,94 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ..outcome import Environment, Failure, Measure, Verdict
+from ..catalogue import Bug
+from ..core.axes import Word
+from ..core.outcome import Environment, Failure, Measure, Verdict
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. ``bug`` is its catalogue id, or ``None`` for an error that the catalogue does not know.
+    """One fault. ``bug`` is ``None`` for an error that the catalogue does not know.
 
-    ``summary`` is what was seen, and ``detail`` what ``location`` does to cause it. ``fix`` is the id of a fix
-    that applies although it is another bug's.
+    ``summary`` is what was seen, and ``detail`` what ``location`` does to cause it. ``fix`` is another bug whose fix
+    applies. ``covers`` are the bugs under whose names a later finding would only repeat this one.
+
+    ``advice`` replaces the catalogue's, where the run shows which of its cures this script needs. A ``warning``
+    differs from one process in a way that is often accepted, and leaves the verdict alone.
     """
 
-    verdict: Verdict
-    bug: str | None
+    bug: Bug | None
     summary: str
     detail: str = ""
     location: str | None = None
     step: int | None = None
     parameters: tuple[str, ...] = ()
+    verdict: Verdict = Verdict.MISMATCH
     ranks: tuple[str, ...] = ()
-    fix: str | None = None
+    fix: Bug | None = None
+    covers: tuple[Bug, ...] = ()
+    advice: str = ""
+    warning: bool = False
+
+    @property
+    def id(self) -> str | None:
+        return self.bug.id if self.bug else None
 
 
-@dataclass
-class Ledger:
-    """Where each comparison writes. A ``gap`` is a comparison that could not run; a ``limit`` never applies."""
+class Doubt(Word):
+    """The kinds of gap. Users name them in ``--allow``, so a value never changes."""
 
-    findings: list[Finding] = field(default_factory=list)
-    measures: list[Measure] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
-    limits: list[str] = field(default_factory=list)
+    NOT_WATCHED = "not-watched"
+    NOTHING_COMPARED = "nothing-compared"
+    RANKS_ELSEWHERE = "ranks-elsewhere"
+    ENDED_EARLY = "ended-early"
+    UNKNOWN_STRATEGY = "unknown-strategy"
+    LOCAL_SGD = "local-sgd"
+    HOOK_LEAVES_RANKS_APART = "hook-leaves-ranks-apart"
+    GRADIENTS_SET_BY_HAND = "gradients-set-by-hand"
+    GRADIENTS_CHANGED = "gradients-changed"
+    RANK_LOCAL_LOSS_WEIGHT = "rank-local-loss-weight"
+    LOSS_UNREADABLE = "loss-unreadable"
+    COMPILE_UNPROVEN = "compile-unproven"
+    SHARD_UPDATE_UNPROVEN = "shard-update-unproven"
+    SHARED_GRADIENTS = "shared-gradients"
+    OTHER = "other-gap"
 
-    def mismatch(
-        self,
-        bug: str,
-        summary: str,
-        detail: str,
-        location: str | None,
-        step: int,
-        parameters: tuple[str, ...] = (),
-        fix: str | None = None,
-    ) -> None:
-        """Only the first sighting of a bug is kept."""
-        if all(finding.bug != bug for finding in self.findings):
-            self.findings.append(Finding(Verdict.MISMATCH, bug, summary, detail, location, step, parameters, fix=fix))
+
+@dataclass(frozen=True)
+class Gap:
+    """A comparison that could not run. With one, there is no ``match``."""
+
+    text: str
+    doubt: Doubt = Doubt.OTHER
+
+    @property
+    def id(self) -> str:
+        return str(self.doubt)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a ``match`` does not cover."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A comparison that ran and held. Where it has a size, ``error`` is the worst one and ``bound`` what is allowed."""
+
+    what: str
+    error: float | None = None
+    bound: float | None = None
+
+    @classmethod
+    def by(cls, what: str, measures: Sequence[Measure]) -> Verified:
+        worst = max(measures, key=lambda measure: measure.error)
+        return cls(what, worst.error, worst.bound)
 
 
 @dataclass(frozen=True)
@@ -64,6 +106,9 @@ class Judgement:
     failures: tuple[Failure, ...] = ()
     environment: Environment | None = None
     output: str = ""  # the end of what the job printed, where nothing else says why it ended
+    verified: tuple[Verified, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    gaps: tuple[Gap, ...] = ()  # their texts also open not_checked
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..errors import BadInput
-from .inside import start
+from ..core.errors import BadInput
+from .rank import start
 
 _SITE = str(Path(start.__file__).with_name("site"))
 

@@ -1,53 +1,86 @@
-"""The runs of one check: the script as it is, then with the fixes that its findings call for."""
+"""The runs of one check: the script as it is, its references, then with the fixes that its findings call for."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import catalogue
-from . import job
+from . import job, rulebook
+from .derived.handover import last_step_alone
+from .derived.uncompiled import steps_to_repeat
+from .evidence import arrange
 from .finding import Check, Judgement
+from .isolation import scratch
 from .judge import judge
+from .rank import variables
+from .rule import Needs
+from .watched import WatchedJob
 
-MOST_RETRIES = 3
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix="ddp-")).resolve()  # short, because sockets may be made in it
-    try:
-        yield folder
-    finally:
-        for work in folder.glob("layers/*/work/work"):  # the kernel leaves these without any permission
-            with contextlib.suppress(OSError):
-                os.chmod(work, 0o700)
-        shutil.rmtree(folder, ignore_errors=True)
+MOST_RETRIES = 3  # each costs a whole run, and a script seldom has more bugs with a fix
+# One process may wait for a rank that never comes. It gets these seconds, and so many times what the ranks took.
+_LEAST_PATIENCE = 20.0
+_PATIENCE = 3
 
 
-def _once(command: Sequence[str], steps: int, timeout: float, fixes: Sequence[str]) -> Judgement:
-    with _scratch() as folder:
-        return judge(job.run(command, folder, steps, timeout, fixes), folder, timeout)
+def _all_samples_are_here(folder: Path, world: int) -> bool:
+    """Ranks on other nodes keep theirs."""
+    return len({path.name.split(".")[1] for path in folder.glob("*.step")}) == world
+
+
+def _once(
+    command: Sequence[str],
+    steps: int,
+    timeout: float,
+    fixes: Sequence[str],
+    warn: Callable[[str], None],
+    say: Callable[[str], None],
+) -> Judgement:
+    """One watched run, and the references that it calls for. Most call for none."""
+    with contextlib.ExitStack() as folders:
+        first, began = folders.enter_context(scratch.create()), time.monotonic()
+        watched = job.run(command, first, steps, timeout, fixes, warn, say)
+        patience = min(timeout, _LEAST_PATIENCE + _PATIENCE * (time.monotonic() - began))
+        judged = judge(watched)
+        if judged.failures or not judged.steps or len(watched.ranks) < judged.world_size:
+            return judged
+
+        def again(role: str, steps: int, timeout: float) -> WatchedJob:
+            place, told = folders.enter_context(scratch.create()), {role: str(first.folder)}
+            return job.run(command, place, steps, timeout, fixes, lambda weakness: None, extra=told)
+
+        evidence = arrange(watched)
+        if repeated := steps_to_repeat(evidence):
+            say(f"running {repeated} steps without torch.compile, as a reference")
+            watched = dataclasses.replace(watched, uncompiled=again(variables.UNCOMPILED, repeated, timeout))
+        comparable = not judged.findings and Needs.STEPS_OF_EVERY_RANK in rulebook.needs_met(evidence)
+        if comparable and _all_samples_are_here(first.folder, evidence.world) and (last := last_step_alone(evidence)):
+            say("running one process on the ranks' gradients, as a reference")
+            watched = dataclasses.replace(watched, alone=again(variables.ALONE, last, patience))
+        return judge(watched) if watched.uncompiled or watched.alone else judged
 
 
 def _fixes_for(judgement: Judgement) -> list[str]:
-    bugs = [(finding, catalogue.find(finding.bug)) for finding in judgement.findings if finding.bug]
-    return [finding.fix or bug.id for finding, bug in bugs if finding.fix or bug.fix]
+    ids = []
+    for finding in judgement.findings:
+        bug = finding.fix or finding.bug
+        if bug and bug.fix:
+            ids.append(bug.id)
+    return ids
 
 
 def check(command: Sequence[str], steps: int, timeout: float, say: Callable[[str], None]) -> Check:
     say(f"watching up to {steps} optimizer steps")
-    first = latest = _once(command, steps, timeout, ())
+    first = latest = _once(command, steps, timeout, (), lambda weakness: say(f"warning: {weakness}"), say)
     fixes: tuple[str, ...] = ()
     for _ in range(MOST_RETRIES):  # one bug can hide the next
         more = tuple(dict.fromkeys([*fixes, *_fixes_for(latest)]))
         if more == fixes:
             break
         fixes = more
-        say(f"running again with the fix for {' and '.join(fixes)}")
-        latest = _once(command, steps, timeout, fixes)
+        say(f"running again with the fix for {catalogue.name_fixes(fixes)}")
+        latest = _once(command, steps, timeout, fixes, lambda weakness: None, say)
     return Check(tuple(command), first, fixes, latest if fixes else None)

@@ -12,23 +12,38 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from ..errors import BadInput, CannotRun, ReproError, unknown
-from ..text import printable
+from .. import __version__
+from ..core.errors import BadInput, CannotRun, ReproError, unknown
+from ..core.text import printable
+from . import gating, libraries
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    needs: tuple[str, ...]
+    also_wants: tuple[str, ...] = ()
+
 
 COMMANDS = {
-    "matrix": "cross DDP's features on real ranks, and prove each cell against one device",
-    "check": "watch the first steps of your own script",
-    "explain": "name the bug behind an error or a job log",
-    "fix": "run your own script with fixes applied",
-    "bugs": "list the known bugs, or show one",
-    "run": "reproduce a known bug",
-    "bisect": "find the release that changed a behaviour",
-    "history": "run the known bugs across releases",
-    "cache": "list or clear the cached environments",
-    "compare": "compare two results files",
-    "merge": "join the results of shards",
-    "report": "show a results file, or write it as HTML",
+    "matrix": Command(
+        "cross DDP's features on real ranks, and prove each cell against one device", libraries.RANKS, libraries.STACK
+    ),
+    "hunt": Command("look for faults that the catalogue does not know", libraries.RANKS, libraries.STACK),
+    "export": Command("print a cell as a standalone script", libraries.CATALOGUE),
+    "check": Command("watch the first steps of your own script", libraries.CHECK),
+    "explain": Command("name the bug behind an error or a job log", libraries.LOGS),
+    "fix": Command("run your own script with fixes applied", libraries.CATALOGUE),
+    "bugs": Command("list the known bugs, or show one", libraries.CATALOGUE),
+    "run": Command("reproduce a known bug", libraries.RANKS, ("torch", "lightning")),
+    "bisect": Command("find the release or commit that changed a behaviour", (*libraries.ENVIRONMENTS, "webencodings")),
+    "history": Command("run the known bugs across releases", libraries.ENVIRONMENTS),
+    "cache": Command("list or clear the cached environments", libraries.ENVIRONMENTS),
+    "compare": Command("compare two results files", libraries.REPORTS),
+    "merge": Command("join the results of shards", libraries.REPORTS),
+    "report": Command("show a results file, or write it as HTML", libraries.REPORTS),
 }
 TAKE_A_COMMAND = ("check", "fix", "bisect")
 INTERRUPTED = 128 + signal.SIGINT
@@ -41,8 +56,8 @@ def _overview() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.summary)
     return parser
 
 
@@ -52,9 +67,7 @@ def _run(arguments: list[str]) -> int:
         if not overview.parse_args(arguments).version:
             overview.print_help(sys.stderr)
             return BadInput.exit_status
-        from importlib.metadata import version
-
-        print(f"ddp-repro {version('ddp-repro')}")
+        print(f"ddp-repro {__version__}")
         return 0
     name, *rest = arguments
     if name not in COMMANDS:
@@ -62,9 +75,10 @@ def _run(arguments: list[str]) -> int:
     command: list[str] = []
     if name in TAKE_A_COMMAND and "--" in rest:
         rest, command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+    libraries.require(COMMANDS[name].needs, COMMANDS[name].also_wants)
     module = importlib.import_module(f"{__name__}.{name}")
     # No abbreviations: a new flag must never make an old command line ambiguous.
-    parser = argparse.ArgumentParser(prog=f"ddp-repro {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog=f"ddp-repro {name}", description=COMMANDS[name].summary, allow_abbrev=False)
     module.configure(parser)
     return module.run(parser.parse_args(rest, argparse.Namespace(command=command)))
 
@@ -83,12 +97,20 @@ def _stopped_like_ctrl_c() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    return gating.verdict_or_abort(lambda: _status(words)) if gating.is_gate(words) else _status(words)
+
+
+def _status(arguments: list[str]) -> int:
     try:
         with _stopped_like_ctrl_c():
-            return _run(list(sys.argv[1:] if arguments is None else arguments))
+            return _run(arguments)
     except ReproError as error:
         print(f"ddp-repro: {printable(str(error))}", file=sys.stderr)
         return error.exit_status
+    except ImportError as error:  # a library is there, but lacks one of its own or is too old
+        print(f"ddp-repro: could not run: {error}. Run: {sys.executable} -m pip check", file=sys.stderr)
+        return CannotRun.exit_status
     except KeyboardInterrupt:
         print("ddp-repro: interrupted", file=sys.stderr)
         return INTERRUPTED

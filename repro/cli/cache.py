@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import datetime
 
-from ..text import printable
+from ..core.text import printable
 from ..versions.cache import GB, Cache, disk_usage
 from .console import say
 from .files import add_json_option, write_json
@@ -44,5 +44,6 @@ def run(options: argparse.Namespace) -> int:
     size = cache.size()
     count = f"{len(entries)} {'environment' if len(entries) == 1 else 'environments'}"
     print(printable(f"{count} in {cache.root}: {size / GB:.1f} of {cache.limit / GB:g} GB, counting shared files once"))
-    write_json(options.json, {"folder": str(cache.root), "bytes": size, "limit": cache.limit, "environments": entries})
+    whole = {"kind": "cache", "folder": str(cache.root), "bytes": size, "limit": cache.limit}
+    write_json(options.json, {**whole, "environments": entries})
     return 0

@@ -6,8 +6,8 @@ import argparse
 import sys
 
 from ..check import injection, runs
-from ..errors import CannotRun
-from ..outcome import Verdict
+from ..check.acceptance import Acceptance
+from ..core.text import printable
 from ..report import check_json, check_text
 from .arguments import count, seconds
 from .files import add_json_option, output_file, write_json, write_text
@@ -26,20 +26,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"how long to wait for the next optimizer step ({TIMEOUT:g})",
     )
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 on a warning too")
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="BUG",
+        help="accept this finding, warning or gap: it is shown, and leaves the exit status alone (repeatable)",
+    )
     add_json_option(parser)
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write the result as a page")
 
 
+def _say(news: str) -> None:
+    print(printable(f"ddp-repro: {news}"), file=sys.stderr, flush=True)
+
+
 def run(options: argparse.Namespace) -> int:
     injection.require_command(options.command, "ddp-repro check")
-    result = runs.check(
-        options.command, options.steps, options.timeout, lambda news: print(f"ddp-repro: {news}", file=sys.stderr)
-    )
-    document = check_json.document(result)
+    acceptance = Acceptance.of(options.allow, options.strict)
+    result = runs.check(options.command, options.steps, options.timeout, _say)
+    document = check_json.document(result, acceptance)
     write_json(options.json, document)
-    print(check_text.render(result))
+    print(check_text.render(result, acceptance))
     if options.html:
         from ..report.html import page
 
         write_text(options.html, page(document))
-    return {Verdict.MATCH: 0, Verdict.INCONCLUSIVE: CannotRun.exit_status}.get(result.judgement.verdict, 1)
+    return acceptance.exit_status(result.judgement)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..proof.combine import Pair, compare, state
+from ..matrix.changes import Pair, compare, state
 from ..report.terminal import comparison_report
 from .console import show
 from .files import add_json_option, write_json
@@ -27,7 +27,14 @@ def _listed(pairs: Sequence[Pair]) -> list[dict[str, str]]:
 def run(options: argparse.Namespace) -> int:
     old, new = read_results(options.old), read_results(options.new)
     changes = compare((str(options.old), old), (str(options.new), new))
-    fields = {name: _listed(value) if isinstance(value, tuple) else value for name, value in vars(changes).items()}
+    fields = {
+        "newly_broken": _listed(changes.newly_broken),
+        "newly_fixed": _listed(changes.newly_fixed),
+        "changed": _listed(changes.changed),
+        "unchanged": changes.unchanged,
+        "only_old": changes.only_old,
+        "only_new": changes.only_new,
+    }
     stacks = {"old": dataclasses.asdict(old.environment), "new": dataclasses.asdict(new.environment)}
     write_json(options.json, {"kind": "compare", **stacks, **fields})
     show(comparison_report(old, new, changes))

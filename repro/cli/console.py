@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from ..text import printable
+from ..core.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -27,6 +28,19 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def throttled() -> Callable[[str], None]:
+    """A ``say`` for frequent news, which drops what comes too soon after its last line."""
+    last_line = -math.inf
+
+    def tell(message: str) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(message)
+
+    return tell
+
+
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function to call after each cell, with the number of surprises so far. A pipe gets plain lines."""
@@ -34,15 +48,14 @@ def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
     live = console.is_terminal and not console.no_color and not console.is_dumb_terminal
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not live) as bar:
-        task, last_line = bar.add_task("cells", total=total, completed=done), -float("inf")
+        task, tell = bar.add_task("cells", total=total, completed=done), throttled()
 
         def advance(surprises: int) -> None:
-            nonlocal done, last_line
+            nonlocal done
             done += 1
             text = f"cells, {surprises} not as predicted" if surprises else "cells"
             bar.update(task, completed=done, description=text)
-            if not live and (done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
-                last_line = time.monotonic()
-                say(f"{done}/{total} {text}")
+            if not live:
+                (say if done == total else tell)(f"{done}/{total} {text}")
 
         yield advance

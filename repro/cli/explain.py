@@ -7,7 +7,7 @@ import contextlib
 import sys
 
 from .. import explain
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..report import explain_text
 from .files import add_json_option, write_json
 

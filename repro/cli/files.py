@@ -27,9 +27,14 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the result as JSON")
 
 
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which can be written only once."""
+    return str(path).startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file())
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace the file whole, so that a failed write never costs the old one."""
-    if path.exists() and not path.is_file():  # /dev/stdout, a pipe
+    if is_stream(path):
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
         return
     path = path.resolve()
@@ -43,6 +48,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path | None, fields: Mapping[str, object]) -> None:
     """Write ``fields`` after ``"format"``, if a file was asked for. JSON has no infinity, so that becomes null."""
+    assert "kind" in fields, "a reader tells the documents apart by their kind"
     if path is not None:
         strict = json.loads(json.dumps({"format": FORMAT, **fields}), parse_constant=lambda _: None)
         write_text(path, json.dumps(strict, indent=1) + "\n")

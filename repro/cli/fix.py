@@ -9,8 +9,8 @@ import sys
 
 from .. import catalogue, fixes
 from ..check import injection
-from ..errors import BadInput
-from ..text import wrap
+from ..core.errors import BadInput
+from ..core.text import wrap
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
         if name not in fixes.available() and any(bug.id == name for bug in catalogue.bugs()):
             raise BadInput(f"{name} has no patch, because the script itself must change. {catalogue.find(name).advice}")
         fixes.source(name)
-    names = " and ".join(dict.fromkeys(options.bugs))
+    names = catalogue.name_fixes(options.bugs)
     news = f"starting with the fix for {names}. Each rank confirms it; one that stays silent runs without."
     print(wrap(news, "ddp-repro: "), file=sys.stderr, flush=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on

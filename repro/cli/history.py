@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import functools
 
-from ..errors import CannotRun
+from ..core.errors import CannotRun
+from ..matrix.bug_probe import BugProbe
 from ..report import history as report
 from ..versions.history import DEFAULT_RELEASES, Survey, history
-from ..versions.trial import Result
+from ..versions.trial import History, Result
 from .files import add_json_option, write_json
 from .searching import add_search_options, searching
 
@@ -28,14 +30,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    survey = Survey(options.package, options.versions, options.bug, tuple(options.others), options.timeout)
+    probe_for = functools.partial(BugProbe, timeout=options.timeout, backend=options.backend)
+    survey = Survey(
+        options.package, options.versions, options.bug, tuple(options.others), probe_for, tuple(options.keep)
+    )
     with searching() as builder:
         found = history(survey, builder)
     try:
         print(report.text(found), flush=True)
     finally:  # a closed pipe must not cost the result of a long run
         write_json(options.json, report.fields(found))
-    if any(sighting.surprising for sighting in found.sightings):
-        return 1
-    results = {sighting.trial.result for sighting in found.sightings}
-    return CannotRun.exit_status if results & {Result.SKIPPED, Result.CHANGED} or results == {Result.UNSUPPORTED} else 0
+    return _exit_status(found)
+
+
+def _exit_status(found: History) -> int:
+    results = set()
+    for sighting in found.sightings:
+        if sighting.surprising:
+            return 1
+        results.add(sighting.trial.result)
+    unproved = Result.SKIPPED in results or Result.CHANGED in results or results == {Result.UNSUPPORTED}
+    return CannotRun.exit_status if unproved else 0

@@ -3,151 +3,138 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import itertools
-import os
+import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from .. import matrix
-from ..cell import Cell, Framework
-from ..errors import BadInput
-from ..launch import cluster
-from ..launch.devices import BACKENDS
+from ..core.cell import Cell
+from ..core.errors import BadInput, CannotRun, Untestable
+from ..core.outcome import Expectation, Outcome, Results
 from ..launch.launcher import Launcher
-from ..outcome import Environment, Outcome, Results
-from ..proof.prover import Prover
-from ..proof.runner import run_cells
+from ..launch.preflight import preflight
+from ..matrix import shards, suites, support
+from ..matrix.gate import Gate
+from ..matrix.prover import Prover
+from ..matrix.runner import run_cells
 from ..report.terminal import matrix_report
-from .arguments import count, seconds
+from . import ranks
 from .console import progress, say, show
+from .files import is_stream
 from .results import add_output_options, exit_status, read_results, write_results
+from .saving import saved_as_it_goes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--matrix", type=Path, metavar="FILE", help="a matrix.yaml of your own")
-    add("--suite", metavar="NAME", help="core (the default), workloads, frameworks, or one of your file")
-    add("--only", nargs="+", action="extend", default=[], metavar="AXIS=VALUE", help="run only these cells")
-    add("--backend", choices=BACKENDS, default="auto", help="auto is nccl with GPUs, and gloo without")
-    add("--jobs", type=count, metavar="N", help="cells at once (default: as many as fill the machine)")
-    add("--timeout", type=seconds, metavar="SECONDS", help="when a cell counts as hung")
     add(
-        "--with",
-        dest="requirements",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="REQUIREMENT",
-        help="run on another stack, such as torch==2.0.1",
+        "--suite",
+        metavar="NAME",
+        help="core (the default), workloads, frameworks, join, sharded, compiled, options, or yours",
     )
+    add(
+        "--expect",
+        choices=list(map(str, Expectation)),
+        help="match: apply no fixes, exit 0 only if every cell that can run matches, and 125 if the stack cannot run "
+        "(default: catalogue)",
+    )
+    ranks.add_rank_options(parser)
     add("--shard", metavar="I/N", help="run part I of N; join the parts with ddp-repro merge")
-    add("--resume", type=Path, metavar="FILE", help="keep the results of an interrupted run, and run the rest")
     add_output_options(parser)
 
 
 def _arguments(options: argparse.Namespace, suite: str) -> tuple[str, ...]:
     """The flags that choose the cells and the stack, with ``--only`` last."""
-    words = ["--matrix", str(options.matrix)] if options.matrix else []
-    words += ["--suite", suite] if options.matrix or suite != matrix.DEFAULT_SUITE else []
-    words += ["--backend", options.backend] if options.backend != "auto" else []
-    words += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
-    words += [word for requirement in options.requirements for word in ("--with", requirement)]
-    return (*words, *(["--only", *options.only] if options.only else []))
+    words = []
+    if options.matrix:
+        words += ["--matrix", str(options.matrix)]
+    if options.matrix or suite != suites.DEFAULT_SUITE:
+        words += ["--suite", suite]
+    if options.expect is Expectation.MATCH:
+        words += ["--expect", str(options.expect)]
+    return (*words, *ranks.rank_arguments(options))
 
 
-def _recall(options: argparse.Namespace, earlier: Results) -> None:
-    """``--resume FILE`` alone is enough: what the command line leaves out comes from the file."""
-    parser = argparse.ArgumentParser(prog=f"the arguments in {options.resume}")
-    configure(parser)
-    shard = ["--shard", f"{earlier.shard.index}/{earlier.shard.count}"] if earlier.shard else []
-    for name, value in vars(parser.parse_args([*earlier.arguments, *shard])).items():
-        if getattr(options, name) == parser.get_default(name):
-            setattr(options, name, value)
-    options.json = options.json or options.resume
-
-
-def _resumed(earlier: Results, cells: Sequence[Cell], environment: Environment, name: Path) -> list[Outcome]:
-    if mixed := earlier.environment.differences(environment):
-        raise BadInput(f"{name} and this run are on different stacks: {mixed}. Start again without --resume.")
+def _resumed(earlier: Results, start: Results, cells: Sequence[Cell], name: Path) -> Results:
+    if earlier.expect is not start.expect:
+        raise BadInput(f"{name} ran with --expect {earlier.expect}. Resume with that, or start again without --resume.")
+    ranks.require_one_stack(earlier.environment, start.environment, name)
     if {outcome.cell for outcome in earlier.outcomes} - set(cells):
         raise BadInput(f"{name} holds cells that this run does not select. Resume with the same suite and --only.")
-    return list(earlier.outcomes)
+    return dataclasses.replace(start, outcomes=earlier.outcomes, seconds=earlier.seconds)
 
 
-@contextlib.contextmanager
-def _interpreter(requirements: Sequence[str], cells: Sequence[Cell]) -> Iterator[Path | None]:
-    if not requirements:
-        yield None
-        return
-    from ..versions.environments import stack
+class _Tally:
+    """The results so far, in the order of the cells."""
 
-    frameworks = {cell.framework for cell in cells}
-    standalone = any(wanted.lower().replace("_", "-").startswith("pytorch-lightning") for wanted in requirements)
-    needed = {
-        "torch": True,
-        "numpy": True,
-        # Before 1.8 the name belonged to an unrelated project.
-        "lightning>=1.8": bool(frameworks & {Framework.LIGHTNING, Framework.FABRIC}) and not standalone,
-        "accelerate": bool(frameworks & {Framework.ACCELERATE, Framework.HF_TRAINER}),
-        "transformers": Framework.HF_TRAINER in frameworks or any(cell.workload == "bert" for cell in cells),
-    }
-    with stack(requirements, companions=[name for name, wanted in needed.items() if wanted], progress=say) as python:
-        yield python
+    def __init__(self, cells: Sequence[Cell], before: Results) -> None:
+        self._cells, self._before = cells, before
+        self._started = time.monotonic()
+        self.outcomes = {outcome.cell: outcome for outcome in before.outcomes}
+
+    def results(self) -> Results:
+        ordered = tuple(self.outcomes[cell] for cell in self._cells if cell in self.outcomes)
+        seconds = self._before.seconds + time.monotonic() - self._started
+        return dataclasses.replace(self._before, outcomes=ordered, seconds=seconds)
 
 
-def _rescue_file() -> Path:
-    names = (f"ddp-repro-interrupted{f'-{n}' if n > 1 else ''}.json" for n in itertools.count(1))
-    return Path(next(name for name in names if not os.path.lexists(name)))
+def _prove_the_rest(launcher: Launcher, cells: Sequence[Cell], tally: _Tally, options: argparse.Namespace) -> None:
+    left = [cell for cell in cells if cell not in tally.outcomes]
+    kind = Gate if options.expect is Expectation.MATCH else Prover
+    prover = kind(launcher, [*([options.matrix.parent] if options.matrix else []), Path()], options.timeout)
+    for cell in left:  # a broken workload is refused, and all imports are done, before any file is written
+        prover.predict(cell)
+
+    def save() -> None:
+        if options.json and not is_stream(options.json):
+            write_results(tally.results(), options.json, None)
+
+    with saved_as_it_goes(save) as changed, progress(len(tally.outcomes), len(cells)) as advance:
+
+        def keep(outcome: Outcome) -> None:
+            tally.outcomes[outcome.cell] = outcome
+            changed()
+            advance(sum(not kept.as_expected for kept in tally.outcomes.values()))
+
+        run_cells(launcher, prover, left, options.jobs, keep)
 
 
 def run(options: argparse.Namespace) -> int:
     earlier = read_results(options.resume) if options.resume else None
     if earlier:
-        _recall(options, earlier)
-    suite = matrix.load_suite(options.matrix, options.suite)
+        part = ["--shard", f"{earlier.shard.index}/{earlier.shard.count}"] if earlier.shard else []
+        ranks.recall(options, configure, [*earlier.arguments, *part])
+    options.expect = Expectation(options.expect or Expectation.CATALOGUE)
+    try:
+        return _run(options, earlier)
+    except (CannotRun, OSError) as error:
+        if options.expect is Expectation.MATCH:
+            raise Untestable(str(error)) from error
+        raise
+
+
+def _run(options: argparse.Namespace, earlier: Results | None) -> int:
+    suite = suites.load_suite(options.matrix, options.suite)
     cells, shard = suite.cells(options.only), None
     if options.shard is not None:
-        cells, shard = matrix.shard(cells, options.shard)
-    node = cluster.node_of_this_process()
-    if node and not node.speaks_for_its_machine:
-        return 0
-
-    started = time.monotonic()
-    with contextlib.ExitStack() as resources:
-        python = resources.enter_context(_interpreter(options.requirements, cells))
-        if node and node.index:
-            cluster.serve(resources.enter_context(Launcher(options.backend, python)), node)
+        cells, shard = shards.shard(cells, options.shard)
+    with ranks.launcher_for(options, sorted(set().union(*map(support.packages, cells)))) as launcher:
+        if launcher is None:
             return 0
-        launcher = cluster.Head(options.backend, python, node) if node else Launcher(options.backend, python)
-        resources.enter_context(launcher)
-        environment = launcher.environment
-        outcomes = _resumed(earlier, cells, environment, options.resume) if earlier else []
-
-        def results() -> Results:
-            found = {outcome.cell: outcome for outcome in outcomes}
-            ordered = tuple(found[cell] for cell in cells if cell in found)
-            taken = time.monotonic() - started + (earlier.seconds if earlier else 0)
-            return Results(environment, suite.name, ordered, len(cells), _arguments(options, suite.name), shard, taken)
-
-        finished = {outcome.cell for outcome in outcomes}
-        prover = Prover(launcher, [*([options.matrix.parent] if options.matrix else []), Path()], options.timeout)
+        arguments = _arguments(options, suite.name)
+        start = Results(launcher.environment, suite.name, (), len(cells), arguments, shard, expect=options.expect)
+        tally = _Tally(cells, _resumed(earlier, start, cells, options.resume) if earlier else start)
+        preflight(launcher, max(cell.world_size for cell in cells))
         try:
-            with progress(len(outcomes), len(cells)) as advance:
-
-                def keep(outcome: Outcome) -> None:
-                    outcomes.append(outcome)
-                    advance(sum(not kept.as_expected for kept in outcomes))
-
-                run_cells(launcher, prover, [cell for cell in cells if cell not in finished], options.jobs, keep)
+            _prove_the_rest(launcher, cells, tally, options)
         except BaseException:
-            if outcomes:
-                path = options.json or _rescue_file()
-                write_results(results(), path, options.html)
-                say(f"Kept {len(outcomes)} of {len(cells)} results. Continue with: ddp-repro matrix --resume {path}")
+            if tally.outcomes:
+                path, kept = options.json or ranks.rescue_file(), len(tally.outcomes)
+                write_results(tally.results(), path, options.html)
+                say(f"Kept {kept} of {len(cells)} results. Continue with: ddp-repro matrix --resume {path}")
             raise
-    final = results()
+    final = tally.results()
     try:
         write_results(final, options.json, options.html)
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..proof.combine import merge
+from ..matrix.shards import merge
 from ..report.terminal import matrix_report
 from .console import show
 from .results import add_output_options, exit_status, read_results, write_results

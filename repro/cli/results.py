@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..errors import BadInput, CannotRun
-from ..outcome import Results, Verdict
+from ..core.errors import SKIP_STATUS, BadInput, CannotRun
+from ..core.outcome import Expectation, Results, Verdict
+from ..matrix.support import missing_package
 from ..report.document import from_document, to_document
 from .files import FORMAT, add_json_option, output_file, write_json, write_text
 
+_Data = TypeVar("_Data")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
@@ -34,17 +37,21 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def malformed(path: Path, error: Exception) -> BadInput:
+def malformed(path: Path, error: Exception, command: str = "matrix") -> BadInput:
     problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-    return BadInput(f"{path} is not a results file of this kind: {problem}. Write one with ddp-repro matrix --json.")
+    return BadInput(f"{path} is not a results file of this kind: {problem}. Write one with ddp-repro {command} --json.")
+
+
+def read_as(path: Path, build: Callable[[dict[str, Any]], _Data], command: str) -> _Data:
+    document = read_document(path)
+    try:
+        return build(document)
+    except MALFORMED as error:
+        raise malformed(path, error, command) from None
 
 
 def read_results(path: Path) -> Results:
-    document = read_document(path)
-    try:
-        return from_document(document)
-    except MALFORMED as error:
-        raise malformed(path, error) from None
+    return read_as(path, from_document, "matrix")
 
 
 def write_results(results: Results, json_file: Path | None, html_file: Path | None) -> None:
@@ -59,6 +66,8 @@ def write_results(results: Results, json_file: Path | None, html_file: Path | No
 def exit_status(results: Results) -> int:
     if not all(outcome.as_expected for outcome in results.outcomes):
         return 1
+    if results.expect is Expectation.MATCH:
+        return 0 if any(outcome.attempt.verdict is Verdict.MATCH for outcome in results.outcomes) else SKIP_STATUS
     # Cells that the frameworks cannot express are an answer. Nothing but a missing package is not.
-    reasons = [o.attempt.reason if o.attempt.verdict is Verdict.UNSUPPORTED else "" for o in results.outcomes]
-    return CannotRun.exit_status if all("is not installed" in reason for reason in reasons) else 0
+    lacking = all(missing_package(outcome.cell, results.environment) for outcome in results.outcomes)
+    return CannotRun.exit_status if lacking else 0

@@ -7,13 +7,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import catalogue, reproductions
+from .. import catalogue
 from ..catalogue import Bug
-from ..errors import BadInput, CannotRun, ReproError
-from ..launch.devices import BACKENDS
+from ..core.errors import BadInput, CannotRun, ReproError
+from ..matrix.reproduce import reproduce, script_of
 from ..report import run as report
-from ..reproduce import reproduce
-from ..versions.environments import stack
+from . import libraries
+from .arguments import add_backend_option
 from .console import say, show
 from .files import add_json_option, write_json
 
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("bug", metavar="BUG", help="an id from ddp-repro bugs")
     add("--fix", action="store_true", help="apply the bug's fix, and prove the result against one device")
     add("--original", action="store_true", help="run on the report's own stack, which is built once and cached")
-    add("--backend", choices=BACKENDS, default="auto", help="auto is nccl with GPUs, and gloo without")
+    add_backend_option(parser)
     add_json_option(parser)
 
 
@@ -32,6 +32,9 @@ def _original_stack(bug: Bug) -> Iterator[Path]:
     wanted = bug.original
     if not wanted:
         raise BadInput(f"{bug.id} comes from no single report, so it has no original stack. Run it without --original.")
+    libraries.require(libraries.ENVIRONMENTS)
+    from ..versions.environments import stack
+
     with contextlib.ExitStack() as held:
         try:
             python = held.enter_context(
@@ -44,7 +47,9 @@ def _original_stack(bug: Bug) -> Iterator[Path]:
 
 def run(options: argparse.Namespace) -> int:
     bug = catalogue.find(options.bug)
-    reproductions.script(bug.id)  # refuse now, and not after building a stack
+    script_of(bug)  # refuse now, and not after building a stack
+    if not options.original:
+        libraries.require(["torch"])
     with _original_stack(bug) if options.original else contextlib.nullcontext() as python:
         found = reproduce(
             bug,

@@ -6,7 +6,8 @@
         trainer.fit(model)
 
 Each other file here is one fix. It imports nothing from this package, and has ``apply()``, which may be
-repeated and raises ``RuntimeError`` where it cannot take effect, and ``undo()``.
+repeated and raises ``RuntimeError`` where it cannot take effect, and ``undo()``. One that only changes a setting
+is a workaround, and names it in ``SETTING``.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any, Iterator
 
-from ..errors import BadInput, CannotRun, unknown
+from ..core.errors import BadInput, CannotRun, unknown
 
 __all__ = ["FixRefused", "active", "applied", "apply", "available"]
 
@@ -44,6 +45,11 @@ def source(bug_id: str) -> Path:
     if bug_id not in available():
         raise BadInput(unknown("fix", bug_id, available()))
     return Path(__file__).with_name(bug_id.replace("-", "_") + ".py")
+
+
+def setting(bug_id: str) -> str:
+    """What a workaround sets, or the empty string. For ranks, which cannot import the catalogue."""
+    return getattr(_module(bug_id), "SETTING", "")
 
 
 def apply(*ids: str) -> None:

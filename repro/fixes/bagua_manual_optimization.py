@@ -4,6 +4,8 @@ Around a manual training step, Lightning sets require_backward_grad_sync on the 
 torch's DDP. Bagua's wrapper has only a read-only property, for a flag that belongs to wrapper.inner. So
 the strategy overrides training_step, and gives its wrapper the missing setter.
 
+Assumes that a subclass's own training_step calls its parent's. If not, Lightning's error stays, before any update.
+
 Upstream: https://github.com/Lightning-AI/pytorch-lightning/issues/12534
 Versions: pytorch-lightning 1.6.0 to 1.8.0. On later 1.x releases it changes nothing.
 Cost: none.

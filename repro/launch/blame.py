@@ -1,16 +1,18 @@
-"""Decides, from the ranks' reports, which rank failed first and why."""
+"""Decides which rank failed first, for forked ranks and a user's job alike, and words the forked ranks' failures."""
 
 from __future__ import annotations
 
 import re
 import signal
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
 
-from ..outcome import PEER_LOST, Ending, Failure
+from ..core.outcome import PEER_LOST, Ending, Failure
 from .group import RankReport
 from .inside.job import Raised
-from .stacks import Stack
+from .stacks import RankStack
 
 # A peer can raise before the news of a death has come through the server.
 _DEATH_NOTICE_SECONDS = 0.1
@@ -18,12 +20,42 @@ _DEATH_NOTICE_SECONDS = 0.1
 _WRONG_SIZE = re.compile(r"preamble\.length <= \S*nbytes|distributed collective mismatch")
 
 
+class Fall(IntEnum):
+    """How a rank came down, from the likeliest cause of a job's end to a mere consequence."""
+
+    ON_ITS_OWN = auto()
+    SKIPPED = auto()  # pytest's skip must not hide another rank's failure
+    GAVE_UP = auto()  # its wait for a peer timed out
+    VANISHED = auto()  # under a launcher that kills the peers of a rank that fails
+    LOST_A_PEER = auto()
+
+
+@dataclass(frozen=True)
+class Casualty:
+    rank: int
+    fall: Fall
+    time: float
+
+    @classmethod
+    def by_error(cls, rank: int, kind: str, message: str, time: float, timed_out: bool = False) -> Casualty:
+        if kind in ("pytest.Skipped", "pytest.XFailed"):
+            return cls(rank, Fall.SKIPPED, time)
+        if PEER_LOST.search(message):
+            return cls(rank, Fall.LOST_A_PEER, time)
+        return cls(rank, Fall.GAVE_UP if timed_out else Fall.ON_ITS_OWN, time)
+
+
+def cause_first(casualties: Iterable[Casualty]) -> list[Casualty]:
+    return sorted(casualties, key=lambda casualty: (casualty.fall, casualty.time))
+
+
 def blame(reports: Sequence[RankReport], timeout: float) -> tuple[Failure, ...]:
     """Every rank that did not return, or that others waited for in vain, with the cause first."""
-    ended = sorted(filter(_ended_badly, reports), key=_precedence)
-    running = [report for report in reports if report.result is None and not _ended_badly(report)]
+    ended = {report.rank: report for report in reports if _ended_badly(report)}
+    running = [report for report in reports if report.result is None and report.rank not in ended]
     if ended:
-        return (*map(_crash, ended), *map(_waiting, running))
+        crashes = [_crash(ended[casualty.rank]) for casualty in cause_first(map(_casualty, ended.values()))]
+        return (*crashes, *map(_waiting, running))
     return _hang(reports, running, timeout) if running else ()
 
 
@@ -32,12 +64,10 @@ def _ended_badly(report: RankReport) -> bool:
     return died or isinstance(report.result, Raised)
 
 
-def _precedence(report: RankReport) -> tuple[int, float]:
-    if not isinstance(report.result, Raised):
-        return 0, report.exit_time - _DEATH_NOTICE_SECONDS
-    if report.result.type in ("pytest.Skipped", "pytest.XFailed"):  # these must not hide another rank's failure
-        return 1, report.result.time
-    return 2 if PEER_LOST.search(report.result.message) else 0, report.result.time
+def _casualty(report: RankReport) -> Casualty:
+    if isinstance(report.result, Raised):
+        return Casualty.by_error(report.rank, report.result.type, report.result.message, report.result.time)
+    return Casualty(report.rank, Fall.ON_ITS_OWN, report.exit_time - _DEATH_NOTICE_SECONDS)
 
 
 def _signal_name(number: int) -> str:
@@ -49,7 +79,7 @@ def _crash(report: RankReport) -> Failure:
         return Failure(report.rank, Ending.RAISED, report.result.type, report.result.message, report.result.traceback)
     if report.exit_code is None:
         return Failure(report.rank, Ending.DIED, "ServerDied", "the fork server died, and this rank with it")
-    stack = Stack.parse(report.stack)
+    stack = RankStack.parse(report.stack)
     if report.exit_code >= 0:
         kind, message = "Exit", f"exited with status {report.exit_code} before it returned a result"
     else:
@@ -66,26 +96,34 @@ def _crash(report: RankReport) -> Failure:
 def _doing(report: RankReport) -> str:
     if report.result is not None:
         return "has returned"
-    stack = Stack.parse(report.stack)
+    stack = RankStack.parse(report.stack)
     if report.stopped_by:
         return f"was stopped by {_signal_name(report.stopped_by)}{stack.place}"
-    return f"waits in {stack.collective}{stack.place}" if stack.collective else f"is still running{stack.place}"
+    if stack.collective:
+        return f"waits in {stack.collective}{stack.place}"
+    begun = "" if report.collectives is None else f", having begun {report.collectives} collectives"
+    return f"is still running{stack.place}{begun}"
 
 
 def _waiting(report: RankReport) -> Failure:
-    return Failure(report.rank, Ending.WAITING, "Waiting", _doing(report), str(Stack.parse(report.stack)))
+    return Failure(report.rank, Ending.WAITING, "Waiting", _doing(report), str(RankStack.parse(report.stack)))
+
+
+def _furthest_behind(reports: Sequence[RankReport]) -> list[RankReport]:
+    fewest = min((report.collectives or 0 for report in reports), default=0)
+    return [report for report in reports if (report.collectives or 0) == fewest]
 
 
 def _hang(reports: Sequence[RankReport], running: Sequence[RankReport], timeout: float) -> tuple[Failure, ...]:
-    collectives = {report.rank: Stack.parse(report.stack).collective for report in running}
+    collectives = {report.rank: RankStack.parse(report.stack).collective for report in running}
     votes = Counter(collectives.values())
     stopped = [report for report in running if report.stopped_by]
-    busy = [report for report in running if not collectives[report.rank]]
+    busy = _furthest_behind([report for report in running if not collectives[report.rank]])
     returned = [report for report in reports if report.result is not None]
     odd_ones = [report for report in running if votes[collectives[report.rank]] == min(votes.values())]
     culprits = stopped or busy or returned or odd_ones
 
-    cause = "" if stopped else f"no end after {timeout:g} s: "
+    cause = "" if stopped else "deadlock: " if running[0].deadlocked else f"no end after {timeout:g} s: "
     if not stopped and not busy and (returned or len(votes) > 1):
         cause += "mismatched collectives: "
     others = [report for report in running if report not in culprits]
@@ -94,6 +132,6 @@ def _hang(reports: Sequence[RankReport], running: Sequence[RankReport], timeout:
         peer = next((other for other in (*others, *culprits) if _doing(other) != _doing(report)), None)
         meanwhile = f", while rank {peer.rank} {_doing(peer)}" if peer else ""
         message = f"{cause}rank {report.rank} {_doing(report)}{meanwhile}"
-        return Failure(report.rank, Ending.STUCK, "Hang", message, str(Stack.parse(report.stack)))
+        return Failure(report.rank, Ending.STUCK, "Hang", message, str(RankStack.parse(report.stack)))
 
     return (*map(stuck, culprits), *map(_waiting, others))

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from .inside.job import PICKLE_PROTOCOL
 
 

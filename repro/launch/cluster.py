@@ -20,11 +20,13 @@ from multiprocessing import AuthenticationError, connection
 from pathlib import Path
 from typing import Any
 
-from ..errors import CannotRun
+from ..core.errors import CannotRun
+from . import links
 from .group import GRACE, RankReport
 from .inside.job import Job, Named, Store
 from .launcher import Launcher
 from .server import ForkServer
+from .supervisor import supervise
 
 _MEETING_SECONDS = 600.0  # another node may be building its stack
 _SILENCE_SECONDS = 120.0  # beyond a job's timeout, before a node counts as lost
@@ -77,8 +79,8 @@ def _receive(link: connection.Connection, node: Node) -> Any:
 
 def _run_share(launcher: Launcher, link: connection.Connection, job: Job, ranks: Sequence[int], node: Node) -> None:
     with launcher.folder() as folder:
-        with launcher.ranks(job, ranks, folder) as group:
-            group.watch(job.timeout, link.fileno())
+        with launcher.ranks(job, ranks, folder, link.fileno()) as group:
+            supervise(group, job.timeout)
             link.send(group.succeeded)
             _receive(link, node)  # the ranks stay up until those of every node have ended
             reports = group.finish()
@@ -95,15 +97,17 @@ def _work(launcher: Launcher, link: connection.Connection, node: Node) -> None:
             _run_share(launcher, link, job, ranks, node)
 
 
+def _gpu_keys(launcher: Launcher) -> list[str]:
+    return [gpu.key for gpu in launcher.gpus] if launcher.environment.backend == "nccl" else []
+
+
 def serve(launcher: Launcher, node: Node) -> None:
     """Run this node's share of every job, until the head is done."""
     environment = launcher.environment
     port, key = _meet(launcher, node, None).split()
     try:
-        link = connection.Client((node.store.host, int(port)), authkey=key.encode())
-        with socket.socket(fileno=os.dup(link.fileno())) as raw:  # notices a head that lost its power
-            raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        link.send((node.index, environment))
+        link = links.call(node.store.host, int(port), key, int(_MEETING_SECONDS))
+        link.send((node.index, environment, _gpu_keys(launcher)))
         _work(launcher, link, node)
     except (EOFError, OSError) as error:
         why = str(error) or "it closed the connection"
@@ -115,7 +119,8 @@ class Head(Launcher):
 
     def __init__(self, backend: str, python: Path | None, node: Node) -> None:
         super().__init__(backend, python)
-        self._node = node
+        self._node, self.nodes = node, node.count
+        self._gpus_of_nodes: list[str] = []
         self._links: dict[int, connection.Connection] = {}
         self._modules: dict[str, None] = {}
         self._jobs = itertools.count()
@@ -152,12 +157,17 @@ class Head(Launcher):
     def slots(self) -> int:
         return 1
 
+    @property
+    def gpu_count(self) -> int:
+        return len(set(self._gpus_of_nodes))
+
     def preload(self, required: Any = (), optional: Any = ()) -> ForkServer:
         self._modules = {**self._modules, **dict.fromkeys((*required, *optional))}
         return super().preload(required, optional)
 
     def _gather(self) -> None:
         key, deadline = secrets.token_hex(32), time.monotonic() + _MEETING_SECONDS
+        self._gpus_of_nodes += _gpu_keys(self)
         # Only on the address that torchrun's own traffic uses.
         with socket.create_server((self._node.store.host, 0), backlog=self._node.count) as listener:
             listener.settimeout(0.25)
@@ -170,11 +180,10 @@ class Head(Launcher):
                         f"node {', '.join(absent)} did not reach {listener.getsockname()[0]}. Give torchrun's "
                         "--master-addr an address of node 0 that every node can reach."
                     )
-                with contextlib.suppress(TimeoutError, AuthenticationError, EOFError, ConnectionError):
-                    link = connection.Connection(listener.accept()[0].detach())
-                    connection.deliver_challenge(link, key.encode())
-                    connection.answer_challenge(link, key.encode())
-                    index, theirs = link.recv()
+                with contextlib.suppress(OSError, AuthenticationError, EOFError):
+                    link = links.admit(listener, key)
+                    index, theirs, gpus = link.recv()
+                    self._gpus_of_nodes += gpus
                     self._links[index] = link
                     if mixed := self.environment.differences(theirs):
                         raise CannotRun(f"nodes 0 and {index} have different stacks: {mixed}. Install one on all.")
@@ -215,8 +224,9 @@ class Head(Launcher):
         nodes = list(shares)
         with self._turn:
             store = dataclasses.replace(self._node.store, prefix=f"{self._node.store.prefix}/{next(self._jobs)}")
+            spread = dataclasses.replace(job, store=store, crowded=self.gpu_count < len(self._gpus_of_nodes))
             for index, ranks in shares.items():
-                self._tell(index, (dataclasses.replace(job, store=store), ranks, list(self._modules)))
+                self._tell(index, (spread, ranks, list(self._modules)))
             self._hear(nodes, _MEETING_SECONDS)
             for index in nodes:
                 self._tell(index, "start")

@@ -1,4 +1,4 @@
-"""Supervises the ranks of one job on this machine."""
+"""The ranks of one job on this machine: what they report, and how they are ended."""
 
 from __future__ import annotations
 
@@ -13,14 +13,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..outcome import PEER_LOST
+import psutil
+
+from ..core.outcome import PEER_LOST
 from .inside.job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat
 from .server import ForkServer
+from .supervisor import News, Stop
 
 # After a failure, the other ranks get this long to fail too, so that their tracebacks are kept.
 GRACE = 0.25
 # A lost connection is only a consequence, so wait longer for its cause.
 _GRACE_FOR_A_CAUSE = 2.0
+# A rank writes its stack within milliseconds, unless it is still starting or is blocked in the kernel.
+_DUMP_SECONDS = 0.4
+_NAP_SECONDS = 0.25
+_DEADLOCK_SECONDS = 1.0  # a thousand times an all-reduce of a tiny model, so a busy machine does not look like one
+_KILL_SECONDS = 30.0  # a killed rank may first have to free a GPU
+_TICK_SECONDS = 0.005  # a stack goes to a file, which wakes no poll
+_LONGEST_POLL = 60.0  # poll() overflows on a timeout of weeks
 _OUTPUT_BYTES = 256 * 1024  # kept from each end of a stream
 
 
@@ -37,6 +47,8 @@ class RankReport:
     stack: str
     stdout: str
     stderr: str
+    collectives: int | None = None  # how many it had begun, where its stack cannot show that it waits in one
+    deadlocked: bool = False
 
 
 class _Output:
@@ -95,16 +107,25 @@ class _Rank:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
 
+    def collectives(self) -> int | None:
+        counts = self.files.collectives.read_text().split() if self.files.collectives.exists() else []
+        return int(counts[-1]) if counts else None
+
     def stack(self) -> str:
         return self.files.stack.read_text(errors="replace") if self.files.stack.exists() else ""
 
 
 class Group:
-    """As a context manager, it leaves no process behind."""
+    """As a context manager, it leaves no process behind. Watching it stops once ``interrupt`` is readable.
 
-    def __init__(self, server: ForkServer, folder: Path) -> None:
+    If its code ``never_sleeps`` and all its ranks are here, they can only all be asleep in a deadlock.
+    """
+
+    def __init__(self, server: ForkServer, folder: Path, interrupt: int, never_sleeps: bool) -> None:
+        self._never_sleeps, self._deadlocked = never_sleeps, False
+        self._switches: list[object] = []
         self.server_died = False
-        self._server, self._folder = server, folder
+        self._server, self._folder, self._interrupt = server, folder, interrupt
         self._ranks: list[_Rank] = []
         self._readers: dict[int, Callable[[bytes], None]] = {}
 
@@ -144,51 +165,60 @@ class Group:
     def succeeded(self) -> bool:
         return all(isinstance(rank.result, bytes) for rank in self._ranks)
 
-    def watch(self, timeout: float, interrupt: int) -> None:
-        """Return when all ranks have ended, soon after one fails, at the timeout, or once ``interrupt`` is readable."""
-        deadline = time.monotonic() + timeout
-        failures: dict[int, float] = {}
-        while not self.server_died and not all(rank.ended for rank in self._ranks):
-            now = time.monotonic()
-            failures = {
-                index: failures.get(index, now + (_GRACE_FOR_A_CAUSE if rank.lost_a_peer else GRACE))
-                for index, rank in enumerate(self._ranks)
-                if rank.failed
-            }
-            left = min([deadline, *failures.values()]) - now
-            if left <= 0 or interrupt in self._read(left, [interrupt]):
-                return
+    def listen(self, seconds: float) -> News:
+        ready = self._read(min(seconds, _NAP_SECONDS), [self._interrupt])
+        if self._interrupt in ready:
+            return News(Stop.INTERRUPTED)
+        if self.server_died or all(rank.ended for rank in self._ranks):
+            return News(Stop.EXITED)
+        failed = [rank for rank in self._ranks if rank.failed]
+        if not failed:
+            self._deadlocked = self._never_sleeps and not ready and self._asleep()
+            return News(Stop.STALLED, _DEADLOCK_SECONDS) if self._deadlocked else News()
+        return News(Stop.FAILED, _GRACE_FOR_A_CAUSE if all(rank.lost_a_peer for rank in failed) else GRACE)
+
+    def _asleep(self) -> bool:
+        """Whether no rank has run since the last look. Those that have returned sleep for good."""
+        try:
+            ranks = [psutil.Process(rank.pid or -1) for rank in self._ranks]
+            before, self._switches = self._switches, [rank.num_ctx_switches() for rank in ranks]
+            return before == self._switches and all(rank.status() == psutil.STATUS_SLEEPING for rank in ranks)
+        except (psutil.Error, ValueError):  # one has not started yet, or has just ended
+            return False
 
     def finish(self) -> list[RankReport]:
         """Take the stack of each rank that still runs, and end them all."""
         self._read(0)
+        # Taking a stack continues a stopped rank, so how each stands is noted first.
         facts = [(rank.result, rank.exit_code, rank.stopped_by) for rank in self._ranks]
-        running = [rank for rank in self._ranks if not rank.ended and not self.server_died]
-        # The stopped ranks come last: once continued, they would let their peers move on.
-        self._dump_stacks([rank for rank in running if rank.stopped_by is None])
-        self._dump_stacks([rank for rank in running if rank.stopped_by is not None])
+        for stopped in (False, True):  # once continued, a stopped rank would let its peers move on
+            running = [rank for rank in self._ranks if not rank.ended and (rank.stopped_by is not None) == stopped]
+            self._dump_stacks([] if self.server_died else running)
         self._kill()
-        return [
-            RankReport(
+        reports = []
+        for rank, (result, exit_code, stopped_by) in zip(self._ranks, facts):
+            report = RankReport(
                 rank.files.rank,
                 result,
                 exit_code,
                 rank.exit_time,
                 stopped_by,
-                self.server_died and result is None and exit_code is None,
-                rank.stack() if result is None else "",
-                rank.stdout.text(),
-                rank.stderr.text(),
+                server_died=self.server_died and result is None and exit_code is None,
+                stack=rank.stack() if result is None else "",
+                stdout=rank.stdout.text(),
+                stderr=rank.stderr.text(),
+                collectives=rank.collectives(),
+                deadlocked=self._deadlocked,
             )
-            for rank, (result, exit_code, stopped_by) in zip(self._ranks, facts)
-        ]
+            reports.append(report)
+        return reports
 
     def _read(self, timeout: float, also: Sequence[int] = ()) -> list[int]:
         control = self._server.control.fileno()  # the server never writes here, so readable means gone
         poll = select.poll()  # not select(): a large job's descriptors pass its limit of 1024
         for fd in (*self._readers, *also, *([] if self.server_died or control < 0 else [control])):
             poll.register(fd, select.POLLIN)
-        ready = [fd for fd, _ in poll.poll(1000 * min(timeout, 60))]
+        ready = [fd for fd, _ in poll.poll(1000 * min(timeout, _LONGEST_POLL))]
         for fd in ready:
             if fd in self._readers:
                 data = os.read(fd, 1 << 16)
@@ -200,10 +230,10 @@ class Group:
         self.server_died |= control < 0 or control in ready
         return ready
 
-    def _wait(self, done: Callable[[], bool], seconds: float, tick: float) -> None:
+    def _wait(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
-            self._read(tick)
+            self._read(_TICK_SECONDS)
 
     def _dump_stacks(self, ranks: Sequence[_Rank]) -> None:
         for rank in ranks:
@@ -211,7 +241,7 @@ class Group:
                 rank.send(STACK_SIGNAL)
                 rank.send(signal.SIGCONT)
         # A dump ends at the rank's outermost frame, which is the server script's.
-        self._wait(lambda: all(rank.ended or rank.stack().endswith("<module>\n") for rank in ranks), 0.4, 0.005)
+        self._wait(lambda: all(rank.ended or rank.stack().endswith("<module>\n") for rank in ranks), _DUMP_SECONDS)
 
     def _kill(self) -> None:
         def all_gone() -> bool:
@@ -222,7 +252,7 @@ class Group:
                 rank.send(signal.SIGKILL)
             return self.server_died or all(rank.exit_code is not None for rank in self._ranks)
 
-        self._wait(all_gone, 30, 1)
+        self._wait(all_gone, _KILL_SECONDS)
         for _ in range(16):  # what is left in the pipes; bounded, as an escaped grandchild may still write
             if not self._readers or not self._read(0):
                 break

@@ -11,11 +11,10 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..errors import CannotRun
+from ..core.errors import CannotRun
 from .inside.job import REQUEST_BYTES
 
 SCRIPT = Path(__file__).with_name("inside") / "server.py"
-_NAMES_IN_A_REQUEST = 16
 _IMPORT_SECONDS = 600  # a first import from a network disk can take minutes
 
 # Native thread pools do not survive a fork, and without NVML torch starts the CUDA driver to count GPUs.
@@ -52,23 +51,22 @@ class ForkServer:
         with self._sending:
             socket.send_fds(self.control, [json.dumps(message).encode().ljust(REQUEST_BYTES)], fds)
 
-    def preload(self, modules: Iterable[str]) -> dict[str, str]:
-        """Import modules in the server, once each. Returns the error of each that failed."""
+    def preload(self, modules: Iterable[str], path: Sequence[str] = ()) -> dict[str, str]:
+        """Import modules in the server, once each, looking in ``path`` too. Returns the error of each that failed."""
         modules = list(modules)
         with self._importing:
-            new = [module for module in modules if module not in self._imports]
-            for start in range(0, len(new), _NAMES_IN_A_REQUEST):
-                names = new[start : start + _NAMES_IN_A_REQUEST]
-                errors, self.hazard = self._ask({"preload": names})
-                self._imports.update({module: errors.get(module, "") for module in names})
+            if new := [module for module in modules if module not in self._imports]:
+                errors, self.hazard = self._import(new, path)
+                self._imports.update({**dict.fromkeys(new, ""), **errors})
         return {module: self._imports[module] for module in modules if self._imports[module]}
 
-    def _ask(self, message: Mapping[str, object]) -> tuple[dict[str, str], str]:
+    def _import(self, modules: Sequence[str], path: Sequence[str]) -> tuple[dict[str, str], str]:
         ours, theirs = socket.socketpair()
         ours.settimeout(_IMPORT_SECONDS)
         try:
             with theirs:
-                self.request(message, [theirs.fileno()])
+                self.request({"preload": True}, [theirs.fileno()])
+            ours.sendall(json.dumps([modules, path]).encode() + b"\n")
             with ours.makefile() as reply:
                 errors, hazard = json.loads(reply.readline())
             return errors, hazard
@@ -76,7 +74,7 @@ class ForkServer:
             self.close()
             log = self._log.read_text(errors="replace")[-2000:] if self._log.exists() else ""
             ending = f"ended with status {self.process.returncode}"
-            raise CannotRun(f"{self._python} {ending} while importing {message['preload']}.\n{log}".strip()) from error
+            raise CannotRun(f"{self._python} {ending} while importing {modules}.\n{log}".strip()) from error
         finally:
             ours.close()
 

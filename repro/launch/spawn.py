@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import ReproError
-from ..outcome import Ending, Failure
+from ..core.errors import ReproError
+from ..core.outcome import Ending, Failure
 from .inside.job import Raised
 from .launcher import DEFAULT_TIMEOUT, Launch, Launcher, labelled
 
@@ -71,7 +71,8 @@ def spawn(
 
     __tracebackhide__ = True
     launcher.preload(optional=[name for name in _HEAVY if name in sys.modules])
-    launch = launcher.run(function, *args, world_size=world_size, timeout=timeout, backend=backend)
+    # A test may send CUDA tensors through gloo.
+    launch = launcher.run(function, *args, world_size=world_size, timeout=timeout, backend=backend, sees_gpus=True)
     for report in launch.reports:
         sys.stdout.write(labelled(report.rank, report.stdout))
         sys.stderr.write(labelled(report.rank, report.stderr))

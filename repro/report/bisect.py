@@ -6,9 +6,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from ..text import labelled, printable, wrap
-from ..versions.trial import Answer, Conclusion, Difference, Purpose, Result, Trial
+from ..core.text import labelled, printable, some, wrap
+from ..versions.trial import Answer, Conclusion, Difference, Purpose, Result, Trial, short
 
+_MOST_LISTED = 12  # a few lines of a terminal; the JSON has them all
 # The repository on GitHub, and what its tags put before a version.
 _UPSTREAM = {
     "torch": ("pytorch/pytorch", "v"),
@@ -22,22 +23,33 @@ _UPSTREAM = {
 }
 
 
-def _in_order(answer: Answer) -> list[Trial]:
-    return sorted((answer.good, answer.bad), key=lambda trial: Version(trial.version))
-
-
 def comparison(answer: Answer) -> str | None:
-    if not answer.conclusion.answered or answer.package not in _UPSTREAM:
+    if not answer.conclusion.answered or answer.package not in _UPSTREAM or answer.of_commits:
+        return None
+    if any(Version(trial.version).is_devrelease for trial in answer.in_order):  # a nightly has no tag
         return None
     repository, prefix = _UPSTREAM[answer.package]
-    older, newer = _in_order(answer)
+    older, newer = answer.in_order
     return f"https://github.com/{repository}/compare/{prefix}{older.version}...{prefix}{newer.version}"
 
 
+def _results_of(version: str, answer: Answer) -> list[Result]:
+    return [trial.result for trial in answer.tried if trial.version == version]
+
+
 def _headline(answer: Answer) -> str:
-    package, good, bad = answer.package, answer.good.version, answer.bad.version
-    older, newer = (trial.version for trial in _in_order(answer))
-    broke = newer == bad
+    finding = _finding(answer)
+    if not (answer.conclusion.answered and answer.passed_over):
+        return finding
+    return (
+        f"{finding.rstrip('.')}. The change may lie in what was passed over between them: {some(answer.passed_over)}."
+    )
+
+
+def _finding(answer: Answer) -> str:
+    package, good, bad = answer.package, answer.good.name, answer.bad.name
+    older, newer = (trial.name for trial in answer.in_order)
+    broke, kind = answer.broke, "commit" if answer.of_commits else "release"
     match answer.conclusion:
         case Conclusion.BOUNDARY if broke:
             return f"{package} {bad} broke it: good {good}, bad {bad}"
@@ -46,7 +58,7 @@ def _headline(answer: Answer) -> str:
         case Conclusion.RANGE:
             return (
                 f"a range: it was {'broken' if broke else 'fixed'} after {package} {older}, and by {newer}. "
-                "The releases between were skipped, or the failure changed in them."
+                f"The {kind}s between were skipped, or the failure changed in them."
             )
         case Conclusion.FAILURE_CHANGED if answer.between:
             return f"a range: the failure changed after {package} {older}, and by {newer}. It is seen in {bad}."
@@ -55,11 +67,11 @@ def _headline(answer: Answer) -> str:
         case Conclusion.FAILURE_CHANGED:
             return f"last seen in {package} {bad}; in {good} the failure changed"
         case Conclusion.NO_GOOD_RELEASE if answer.good.result is Result.UNSUPPORTED:
-            return f"no boundary: there is no good release. {package} {bad} is bad, and {good} cannot run the test."
+            return f"no boundary: there is no good {kind}. {package} {bad} is bad, and {good} cannot run the test."
         case Conclusion.NO_GOOD_RELEASE:
             return (
                 f"no boundary: the ends do not differ. {package} {older} and {newer} are both bad, "
-                "so there is no good release to search from."
+                f"so there is no good {kind} to search from."
             )
         case Conclusion.NO_BAD_RELEASE if answer.good.result is answer.bad.result is Result.GOOD:
             return f"no boundary: the ends do not differ. {package} {older} and {newer} are both good."
@@ -68,40 +80,52 @@ def _headline(answer: Answer) -> str:
         case Conclusion.SWAPPED:
             return f"no boundary: {package} {good} is bad and {bad} is not. Swap --good and --bad."
         case Conclusion.FLAKY:
-            version = answer.tried[-1].version
-            results = ", then ".join(trial.result for trial in answer.tried if trial.version == version)
-            return f"no boundary: the test is flaky. {package} {version} was {results}."
+            last = answer.tried[-1]
+            results = ", then ".join(_results_of(last.version, answer))
+            return f"no boundary: the test is flaky. {package} {last.name} was {results}."
         case Conclusion.OTHER_PACKAGES:
             return (
                 f"no boundary in {package}: the change between {older} and {newer} follows what is installed with them."
             )
 
 
-def _side(trial: Trial) -> tuple[str, str]:
-    text = f"{trial.version} ({trial.date or 'no date in the index'})"
+def _side(trial: Trial, package: str) -> tuple[str, str]:
+    installed = trial.packages.get(package, "")
+    name = installed if "+" in installed else trial.name  # a release can have several builds
+    text = f"{name} ({trial.date or 'no date in the index'}) {trial.subject or ''}".rstrip()
     return trial.result.words, f"{text}: {trial.seen.detail}" if trial.seen.detail else text
 
 
 def _difference(answer: Answer, difference: Difference) -> str:
     versions = [difference.good or "absent", difference.bad or "absent"]
-    older, newer = versions if _in_order(answer)[0] is answer.good else reversed(versions)
+    older, newer = versions if answer.broke else reversed(versions)
     return f"{difference.package} {older} -> {newer}"
 
 
 def _between(answer: Answer) -> str:
-    results = {trial.version: trial.result.words for trial in answer.tried}
-    return ", ".join(
-        f"{version} ({results.get(version, 'not tried')})" for version in sorted(answer.between, key=Version)
-    )
+    phrases = []
+    for version in answer.between:
+        results = _results_of(version, answer)
+        name = short(version) if answer.of_commits else version
+        phrases.append(f"{name} ({results[-1].words if results else 'not tried'})")
+    return some(phrases, _MOST_LISTED)
+
+
+def _prereleases(answer: Answer) -> str:
+    if not answer.prereleases:
+        return ""
+    return f"{some(answer.prereleases, _MOST_LISTED)}. To search them, give one as an end."
 
 
 def text(answer: Answer) -> str:
-    rows = [] if answer.conclusion is Conclusion.FLAKY else [_side(trial) for trial in _in_order(answer)]
+    rows = [] if answer.conclusion is Conclusion.FLAKY else [_side(end, answer.package) for end in answer.in_order]
     searched = any(trial.purpose is Purpose.CONFIRMATION for trial in answer.tried)
     if searched and answer.conclusion is not Conclusion.FLAKY:
         rows += [
             ("between", _between(answer)),
-            ("yanked, not tried", ", ".join(answer.passed_over)),
+            ("yanked, not tried", some(answer.yanked, _MOST_LISTED)),
+            ("pre-releases, not tried", _prereleases(answer)),
+            ("kept", ", ".join(f"{name} {version}" for name, version in answer.good.kept.items())),
         ]
         if answer.good.packages:
             differences = ", ".join(_difference(answer, each) for each in answer.differences)
@@ -110,13 +134,18 @@ def text(answer: Answer) -> str:
         finding = f"{answer.control.version} is {answer.control.result} among its neighbour's packages"
         rows.append(("control", f"{finding}, so the cause is in what also differs. Bisect that next."))
     rows.append(("changes", comparison(answer) or ""))
-    width = max(len(trial.version) for trial in answer.tried)
-    runs = [
-        f"  {trial.version:<{width}}  {trial.result:<11}  {printable(str(trial.log))}"
-        + ("" if trial.purpose is Purpose.SEARCH else f" ({trial.purpose})")
-        for trial in answer.tried
-    ]
-    return "\n".join(filter(None, [wrap(_headline(answer)), labelled(rows), "runs", *runs]))
+    return "\n".join(filter(None, [wrap(_headline(answer)), labelled(rows), _runs(answer)]))
+
+
+def _runs(answer: Answer) -> str:
+    version_width = max(len(trial.name) for trial in answer.tried)
+    result_width = max(map(len, Result))
+    lines = ["runs"]
+    for trial in answer.tried:
+        purpose = "" if trial.purpose is Purpose.SEARCH else f" ({trial.purpose})"
+        log = printable(str(trial.log))
+        lines.append(f"  {trial.name:<{version_width}}  {trial.result:<{result_width}}  {log}{purpose}")
+    return "\n".join(lines)
 
 
 def trial_fields(trial: Trial) -> dict[str, Any]:
@@ -127,6 +156,8 @@ def trial_fields(trial: Trial) -> dict[str, Any]:
         "detail": trial.seen.detail,
         "python": trial.python or None,
         "packages": dict(trial.packages),
+        "kept": dict(trial.kept),
+        "subject": trial.subject,
         "log": str(trial.log),
     }
 
@@ -134,14 +165,20 @@ def trial_fields(trial: Trial) -> dict[str, Any]:
 def fields(answer: Answer) -> dict[str, Any]:
     """``good`` and ``bad`` are null unless the search was answered, so that no script reads a false boundary."""
     answered = answer.conclusion.answered
+    between = sorted((*answer.between, *answer.passed_over), key=Version) if answer.passed_over else [*answer.between]
+    differences = {}
+    for difference in answer.differences:
+        differences[difference.package] = {"good": difference.good, "bad": difference.bad}
     return {
+        "kind": "bisect",
         "package": answer.package,
         "conclusion": answer.conclusion,
         "summary": _headline(answer),
         "good": answer.good.version if answered else None,
         "bad": answer.bad.version if answered else None,
-        "between": list(answer.between) if answered else [],
-        "differences": {each.package: {"good": each.good, "bad": each.bad} for each in answer.differences},
+        "between": between if answered else [],
+        "passed_over": answer.passed_over if answered else [],
+        "differences": differences,
         "comparison": comparison(answer),
         "tried": [{**trial_fields(trial), "purpose": trial.purpose} for trial in answer.tried],
     }

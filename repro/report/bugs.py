@@ -8,12 +8,18 @@ from typing import Any
 
 from .. import reproductions
 from ..catalogue import Bug
-from ..text import WIDTH, labelled, wrap
+from ..catalogue.topics import grouped, topic
+from ..core.text import WIDTH, labelled, wrap
 
 
 def versions(bug: Bug) -> str:
-    each = (f"{a.package}{a.releases}" if a.releases else f"every release of {a.package}" for a in bug.affected)
-    return "; ".join(each) or "not tied to a release"
+    ranges = []
+    for affected in bug.affected:
+        if affected.releases:
+            ranges.append(f"{affected.package}{affected.releases}")
+        else:
+            ranges.append(f"every release of {affected.package}")
+    return "; ".join(ranges) or "not tied to a release"
 
 
 def original_stack(bug: Bug) -> str:
@@ -24,30 +30,52 @@ def original_stack(bug: Bug) -> str:
 
 
 def reproducible(bug: Bug) -> bool:
-    return bug.id in reproductions.available()
+    return bool(bug.example) or bug.id in reproductions.available()
+
+
+def export_command(bug: Bug) -> str:
+    """What writes the script of a bug that has only an example cell."""
+    return f"ddp-repro export --only {' '.join(bug.example_filters)}" if bug.example else ""
+
+
+def symptoms(bug: Bug) -> str:
+    return " or ".join(bug.symptoms)
+
+
+def unreported(bug: Bug) -> bool:
+    """A fault of a library, not of a script, for which no upstream report is known."""
+    return bool(bug.affected) and not bug.links
 
 
 def listing(bugs: Sequence[Bug]) -> str:
     lines = []
-    for bug in bugs:
-        marks = ", ".join([bug.symptom, *["run"] * reproducible(bug), *["fix"] * bool(bug.fix)])
-        lines += [f"{bug.id}  {marks:>{max(0, WIDTH - len(bug.id) - 2)}}", wrap(bug.title, "  ")]
-    legend = "`ddp-repro bugs BUG` shows one. `ddp-repro run BUG` reproduces one marked run; fix marks a patch."
-    return "\n".join([*lines, "", wrap(legend)])
+    for subject, members in grouped(bugs).items():
+        lines.append(f"{subject.value}\n{'-' * len(subject.value)}")
+        for bug in members:
+            marks = ", ".join([bug.symptom, *["run"] * reproducible(bug), *([bug.fix.kind] if bug.fix else [])])
+            lines += [f"{bug.id}  {marks:>{max(0, WIDTH - len(bug.id) - 2)}}", wrap(bug.title, "  ")]
+        lines.append("")
+    legend = (
+        "`ddp-repro bugs BUG` shows one. `ddp-repro run BUG` reproduces one marked run; fix marks a patch, and "
+        "workaround one that changes a setting for you."
+    )
+    return "\n".join([*lines, wrap(legend)])
 
 
 def details(bug: Bug) -> str:
     rows = [
-        ("symptom", str(bug.symptom)),
+        ("symptom", symptoms(bug)),
         ("cause", bug.cause),
         ("trigger", bug.trigger),
         ("versions", versions(bug)),
         ("advice", bug.advice),
-        ("fix", bug.fix.summary if bug.fix else "no patch; follow the advice"),
+        (bug.fix.kind, bug.fix.description) if bug.fix else ("fix", "no patch; follow the advice"),
         ("cost", bug.fix.cost if bug.fix else ""),
         ("original", original_stack(bug)),
         *(("link", link) for link in bug.links),
+        ("upstream", "no report found" if unreported(bug) else ""),
         ("run", f"ddp-repro run {bug.id}" if reproducible(bug) else ""),
+        ("script", export_command(bug)),
         ("patch", f"ddp-repro bugs {bug.id} --patch" if bug.fix else ""),
     ]
     return f"{wrap(f'{bug.id}: {bug.title}')}\n{labelled(rows)}"
@@ -55,9 +83,22 @@ def details(bug: Bug) -> str:
 
 def fields(bug: Bug) -> dict[str, Any]:
     return {
-        **{name: getattr(bug, name) for name in ("id", "title", "symptom", "cause", "trigger", "advice", "links")},
+        "id": bug.id,
+        "title": bug.title,
+        "symptom": bug.symptom,
+        "topic": topic(bug).value,
+        "cause": bug.cause,
+        "trigger": bug.trigger,
+        "advice": bug.advice,
+        "links": bug.links,
         "affected": [dataclasses.asdict(affected) for affected in bug.affected],
-        "fix": bug.fix and {"summary": bug.fix.summary, "cost": bug.fix.cost},
+        "fix": bug.fix
+        and {
+            "summary": bug.fix.description,
+            "cost": bug.fix.cost,
+            "kind": bug.fix.kind,
+            "setting": bug.fix.setting or None,
+        },
         "original": bug.original and dataclasses.asdict(bug.original),
         "reproduction": reproducible(bug),
     }

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from .. import catalogue
+from ..check.acceptance import Acceptance
 from ..check.finding import Check, Finding
 
 UNKNOWN_ADVICE = "This is no bug that the catalogue knows. Start from the error and its line; the other ranks follow."
@@ -14,16 +15,16 @@ UNKNOWN_ADVICE = "This is no bug that the catalogue knows. Start from the error 
 def cause(finding: Finding) -> str:
     """What the user's line does. A crash's line only raises, so the catalogue speaks for it."""
     seen = f"{finding.location or 'The script'} {finding.detail}." if finding.detail else ""
-    return f"{seen} {catalogue.find(finding.bug).cause if finding.bug else ''}".strip()
+    return f"{seen} {finding.bug.cause if finding.bug else ''}".strip()
 
 
 def advice(finding: Finding) -> str:
-    return catalogue.find(finding.bug).advice if finding.bug else UNKNOWN_ADVICE
+    return finding.advice or (finding.bug.advice if finding.bug else UNKNOWN_ADVICE)
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
     return {
-        "bug": finding.bug,
+        "bug": finding.id,
         "verdict": str(finding.verdict),
         "summary": finding.summary,
         "step": finding.step,
@@ -35,7 +36,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def document(check: Check) -> dict[str, Any]:
+def document(check: Check, acceptance: Acceptance) -> dict[str, Any]:
     judged, retry = check.judgement, check.retry
     return {
         "kind": "check",
@@ -46,8 +47,14 @@ def document(check: Check) -> dict[str, Any]:
         "world_size": judged.world_size,
         "environment": judged.environment and dataclasses.asdict(judged.environment),
         "findings": [_finding(finding) for finding in judged.findings],
+        "warnings": [_finding(warning) for warning in judged.warnings],
+        "gaps": [{"id": gap.id, "text": gap.text} for gap in judged.gaps],
+        "allowed": acceptance.accepted(judged),
+        "exit_status": acceptance.exit_status(judged),
+        "verified": [dataclasses.asdict(verified) for verified in judged.verified],
         "not_checked": list(judged.not_checked),
         "verified_fix": " ".join(check.fixes) if check.verified else None,
+        "workarounds": catalogue.workarounds(check.fixes),
         "fixed": retry and {"fixes": list(check.fixes), "verdict": str(retry.verdict), "reason": retry.reason},
         "measures": [dataclasses.asdict(measure) for measure in judged.measures],
         "failures": [dataclasses.asdict(failure) for failure in judged.failures],

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import shlex
 
-from ..check.finding import Check, Finding
-from ..outcome import Verdict
-from ..text import labelled, printable, some, wrap
+from .. import catalogue
+from ..check.acceptance import Acceptance
+from ..check.finding import Check, Finding, Judgement, Verified
+from ..core.outcome import Verdict
+from ..core.text import labelled, printable, some, wrap
 from . import check_json
 
 _MOST_RANKS = 8
+_BY_DEFAULT = Acceptance()
 
 
 def _near(text: str) -> str:
@@ -25,12 +28,13 @@ def _finding(finding: Finding) -> str:
     if len(finding.ranks) > _MOST_RANKS:
         rows.append(("", f"and {len(finding.ranks) - _MOST_RANKS} more"))
     rows += [("cause", _near(check_json.cause(finding))), ("fix", check_json.advice(finding))]
-    return wrap(finding.summary, f"{finding.verdict}: ") + "\n" + labelled([*rows, ("bug", finding.bug or "")])
+    heading = wrap(finding.summary, "warning: " if finding.warning else f"{finding.verdict}: ")
+    return heading + "\n" + labelled([*rows, ("bug", finding.id or "")])
 
 
 def _retry(check: Check) -> str:
     assert check.retry
-    names = " and ".join(check.fixes)
+    names = catalogue.name_fixes(check.fixes)
     if not check.verified:
         return wrap(
             f"with the fix for {names}, the run ends as {check.retry.verdict}: {check.retry.reason}", "not verified: "
@@ -39,16 +43,42 @@ def _retry(check: Check) -> str:
     return wrap(f"with the fix for {names}, {check.retry.reason}. To train with it:", "verified: ") + f"\n  {command}"
 
 
-def render(check: Check) -> str:
+def _verified(verified: Verified) -> str:
+    allowed = "" if verified.bound is None else f", bound {verified.bound:.2g}"
+    closeness = "" if verified.error is None else f" (worst error {verified.error:.2g}{allowed})"
+    return wrap(verified.what + closeness, "  - ")
+
+
+def _not_checked(judged: Judgement) -> str:
+    ids = {gap.text: f" [{gap.id}]" for gap in judged.gaps}
+    lines = [wrap(_near(line) + ids.get(line, ""), "  - ") for line in judged.not_checked]
+    return "\n".join(["not checked:", *lines])
+
+
+def _why_this_status(judged: Judgement, acceptance: Acceptance) -> str:
+    """Only where the options make it another than the verdict's, or accept something."""
+    status, accepted, reasons = acceptance.exit_status(judged), acceptance.accepted(judged), []
+    if accepted:
+        reasons.append(f"--allow accepts {', '.join(accepted)}")
+    if acceptance.strict and not all(map(acceptance.allows, judged.warnings)):
+        reasons.append("--strict counts a warning as a fault")
+    return wrap("; ".join(reasons), f"exit status {status}: ") if reasons else ""
+
+
+def render(check: Check, acceptance: Acceptance = _BY_DEFAULT) -> str:
     judged = check.judgement
     parts = [_finding(finding) for finding in judged.findings]
     if not parts:
         ranks = f" on {judged.world_size} ranks" if judged.verdict is Verdict.MATCH else ""
         parts.append(wrap(judged.reason + ranks, f"{judged.verdict}: "))
+    parts += map(_finding, judged.warnings)
     if check.retry:
         parts.append(_retry(check))
     if judged.output:
         parts.append("the job's last output:\n" + "\n".join(f"  | {printable(x)}" for x in judged.output.split("\n")))
-    if judged.steps:
-        parts.append("not checked:\n" + "\n".join(wrap(line, "  - ") for line in judged.not_checked))
-    return "\n\n".join(parts)
+    if judged.verified and not judged.findings:
+        parts.append("verified:\n" + "\n".join(map(_verified, judged.verified)))
+    if judged.steps or judged.gaps:
+        parts.append(_not_checked(judged))
+    parts.append(_why_this_status(judged, acceptance))
+    return "\n\n".join(filter(None, parts))

@@ -7,26 +7,26 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..cell import Cell
-from ..outcome import (
-    Attempt,
-    Comparison,
-    Ending,
-    Environment,
-    Failure,
-    Fixed,
-    Measure,
-    Outcome,
-    Prediction,
-    Results,
-    Shard,
-    Verdict,
-)
+import cattrs
 
-_Data = TypeVar("_Data", Cell, Environment, Failure, Measure, Prediction, Shard)
+from ..core.outcome import Expectation, Outcome, Results
+
+_Data = TypeVar("_Data")
+
+# It passes over the fields that a later release has added. Its plain errors name the field that is missing.
+_CONVERTER = cattrs.Converter(detailed_validation=False)
+# JSON has no infinity, so an error that is not finite is written as null.
+_CONVERTER.register_structure_hook(float, lambda number, _: math.inf if number is None else float(number))
+_CONVERTER.register_structure_hook_func(lambda kind: kind is object, lambda value, _: value)
 
 
-def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
+def structure(fields: object, kind: type[_Data]) -> _Data:
+    """Raises ``KeyError``, ``TypeError``, ``ValueError`` or ``AttributeError`` where they do not fit."""
+    return _CONVERTER.structure(fields, kind)
+
+
+def _flattened(outcome: Outcome) -> dict[str, Any]:
+    """In the file, the fields of an attempt stand beside those of its cell, or of its fixes."""
     return {
         "id": outcome.cell.id,
         "cell": outcome.cell.settings(),
@@ -41,75 +41,36 @@ def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
     }
 
 
+def _nested(result: Mapping[str, Any]) -> dict[str, Any]:
+    fixed = result.get("fixed")
+    return {
+        **result,
+        "attempt": {**result, "reason": result.get("reason") or ""},
+        "prediction": result.get("expected") or {"verdict": result["verdict"], "bug": result["bug"]},
+        "fixed": {**fixed, "attempt": fixed} if fixed else None,
+        "surprise": "" if result["as_expected"] else result.get("surprise") or "not as the catalogue predicted",
+    }
+
+
 def to_document(results: Results) -> dict[str, Any]:
+    """A later field is left out at its default, so that an earlier release's file is written back as it was."""
+    environment = dataclasses.asdict(results.environment)
+    if not results.environment.origins:
+        del environment["origins"]
+    gate = {"expect": results.expect} if results.expect is Expectation.MATCH else {}
     return {
         "kind": "matrix",
-        "environment": dataclasses.asdict(results.environment),
+        "environment": environment,
         "suite": results.suite,
+        **gate,
         "arguments": list(results.arguments),
         "shard": results.shard and dataclasses.asdict(results.shard),
         "planned": results.planned,
         "seconds": results.seconds,
-        "results": [_outcome_fields(outcome) for outcome in results.outcomes],
+        "results": list(map(_flattened, results.outcomes)),
     }
 
 
-def _build(kind: type[_Data], fields: Mapping[str, Any], **converted: Any) -> _Data:
-    """Fields that a later release has added are passed over."""
-    known = {field.name for field in dataclasses.fields(kind)}
-    return kind(**{**{name: value for name, value in fields.items() if name in known}, **converted})
-
-
-def measure_from(fields: Mapping[str, Any]) -> Measure:
-    return _build(
-        Measure,
-        fields,
-        comparison=Comparison(fields["comparison"]),
-        error=math.inf if fields["error"] is None else float(fields["error"]),
-        parameters=tuple(fields.get("parameters", ())),
-    )
-
-
-def failure_from(fields: Mapping[str, Any]) -> Failure:
-    return _build(Failure, fields, ending=Ending(fields["ending"]))
-
-
-def _attempt(fields: Mapping[str, Any]) -> Attempt:
-    return Attempt(
-        Verdict(fields["verdict"]),
-        str(fields.get("reason") or ""),
-        None if fields.get("max_error") is None else float(fields["max_error"]),
-        tuple(map(measure_from, fields.get("measures", ()))),
-        tuple(map(failure_from, fields.get("failures", ()))),
-        dict(fields.get("evidence", {})),
-        tuple(fields.get("notes", ())),
-        float(fields.get("seconds", 0.0)),
-    )
-
-
-def _outcome(fields: Mapping[str, Any]) -> Outcome:
-    expected, fixed = fields.get("expected", fields), fields.get("fixed")
-    return Outcome(
-        _build(Cell, fields["cell"]),
-        _build(Prediction, expected, verdict=Verdict(expected["verdict"])),
-        _attempt(fields),
-        fields["backend"],
-        fields["device"],
-        fields["bug"],
-        Fixed(tuple(fixed["fixes"]), _attempt(fixed)) if fixed else None,
-        "" if fields["as_expected"] else fields.get("surprise") or "not as the catalogue predicted",
-    )
-
-
 def from_document(document: Mapping[str, Any]) -> Results:
-    """Raises ``KeyError``, ``TypeError``, ``ValueError`` or ``AttributeError`` on anything else."""
-    outcomes = tuple(map(_outcome, document["results"]))
-    return Results(
-        _build(Environment, document["environment"]),
-        str(document.get("suite", "")),
-        outcomes,
-        int(document.get("planned", len(outcomes))),
-        tuple(document.get("arguments", ())),
-        _build(Shard, document["shard"]) if document.get("shard") else None,
-        float(document.get("seconds", 0.0)),
-    )
+    outcomes = list(map(_nested, document["results"]))
+    return structure({"suite": "", "planned": len(outcomes), **document, "outcomes": outcomes}, Results)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from .. import catalogue
 from ..catalogue import Bug
+from ..core.text import labelled, shortened, wrap
 from ..explain import Explanation
 from ..explain.errors import Logged
-from ..text import labelled, shortened, wrap
 
-_LONGEST = 300
+_LONGEST = 300  # enough of an error to find it in the log
+_MOST_ALTERNATIVES = 2  # that are spelt out: a bare timeout fits ten bugs
 
 
 def _quote(error: Logged) -> str:
@@ -21,9 +23,15 @@ def _alternative(bug: Bug) -> str:
     return wrap(f"{bug.id}: {bug.title}", "or: ") + "\n" + labelled([("when", bug.trigger), ("fix", bug.advice)])
 
 
+def _named_peers(found: Explanation) -> list[int]:
+    return [rank for rank in found.peers if rank is not None]
+
+
 def _bug(bug: Bug) -> str:
     patch = f"ddp-repro fix {bug.id} -- LAUNCH COMMAND" if bug.fix else ""
     rows = [("cause", bug.cause), ("when", bug.trigger), ("fix", bug.advice), ("or run", patch)]
+    if bug.fix and bug.fix.setting:
+        rows.append(("", f"That is a workaround: it sets {bug.fix.setting}."))
     return wrap(f"{bug.id}: {bug.title}") + "\n" + labelled([*rows, ("see", " ".join(bug.links[:1]))])
 
 
@@ -31,14 +39,19 @@ def render(found: Explanation) -> str:
     first, rows = found.first, []
     if first:
         rows = [("first failure", _quote(first)), ("at", first.location or "")]
+        rows.append(("it shows", shortened(found.detail, _LONGEST)))
     if found.earlier:
         rows.append(("before it", f"{_quote(found.earlier)} (unknown; if it was not handled, start there)"))
+    if found.later:
+        rows.append(("after it", f"{_quote(found.later)} (if the log is not in order of time, start there)"))
     if found.peers:
-        who = ", ".join(str(rank) for rank in found.peers if rank is not None)
+        who = ", ".join(map(str, _named_peers(found)))
         rows.append(("consequence", f"{f'rank {who}' if who else 'another rank'} only lost its connection or waited"))
     if found.bugs:
-        others = map(_alternative, found.bugs[1:])
-        return "\n\n".join(filter(None, [_bug(found.bugs[0]), labelled(rows), *others]))
+        others = map(_alternative, found.bugs[1 : 1 + _MOST_ALTERNATIVES])
+        rest = ", ".join(bug.id for bug in found.bugs[1 + _MOST_ALTERNATIVES :])
+        parts = [_bug(found.bugs[0]), labelled(rows), *others, rest and wrap(rest, "less likely: ")]
+        return "\n\n".join(filter(None, parts))
     if first:
         head = "unknown error: it matches no bug in the catalogue"
     elif found.peers:
@@ -51,9 +64,12 @@ def render(found: Explanation) -> str:
 
 def document(found: Explanation) -> dict[str, Any]:
     first = found.first
+    bug_ids = [bug.id for bug in found.bugs]
     return {
         "kind": "explain",
-        "bugs": [bug.id for bug in found.bugs],
+        "bugs": bug_ids,
+        "workarounds": catalogue.workarounds(bug_ids),
         "first_failure": first and {"rank": first.rank, "error": first.headline, "location": first.location},
-        "peers": [rank for rank in found.peers if rank is not None],
+        "detail": found.detail or None,
+        "peers": _named_peers(found),
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..text import printable, wrap
+from ..core.text import printable, wrap
 from ..versions.trial import History, Result, Sighting
 from .bisect import trial_fields
 
@@ -19,14 +19,20 @@ MARKS = {
 
 def table(history: History) -> str:
     """Markdown, padded so that it reads in a terminal too. ``!`` marks what the catalogue does not predict."""
-    versions = dict.fromkeys(sighting.trial.version for sighting in history.sightings)
+    header = [history.package]
     bugs: dict[str, list[str]] = {}
     for sighting in history.sightings:
+        if sighting.trial.version not in header:
+            header.append(sighting.trial.version)
         bugs.setdefault(sighting.bug, [sighting.bug]).append(MARKS[sighting.trial.result] + "!" * sighting.surprising)
-    rows = [[history.package, *versions], *bugs.values()]
+    rows = [header, *bugs.values()]
     widths = [max(map(len, column)) for column in zip(*rows)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(cell.ljust(width) for cell, width in zip(row, widths))} |" for row in rows)
+    lines = []
+    for row in rows:
+        padded = map(str.ljust, row, widths)
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
 
 
 def _remark(sighting: Sighting) -> str:
@@ -38,19 +44,28 @@ def _remark(sighting: Sighting) -> str:
 
 def text(history: History) -> str:
     sightings = history.sightings
-    odd = [each for each in sightings if each.surprising or each.trial.result in (Result.CHANGED, Result.SKIPPED)]
-    surprises = sum(each.surprising for each in sightings)
-    untested = sum(each.trial.result not in (Result.GOOD, Result.BAD) and not each.surprising for each in sightings)
+    remarks = []
+    agree = disagree = untested = 0
+    for sighting in sightings:
+        if sighting.surprising:
+            disagree += 1
+        elif sighting.trial.result in (Result.GOOD, Result.BAD):
+            agree += 1
+        else:
+            untested += 1
+        if sighting.surprising or sighting.trial.result in (Result.CHANGED, Result.SKIPPED):
+            remarks.append(_remark(sighting))
     summary = (
-        f"against the catalogue: {len(sightings) - surprises - untested} agree, {surprises} disagree, "
+        f"against the catalogue: {agree} agree, {disagree} disagree, "
         f"{untested} prove nothing\nlogs: {printable(str(sightings[0].trial.log.parent))}"
     )
-    return "\n\n".join([table(history), *map(_remark, odd), summary])
+    return "\n\n".join([table(history), *remarks, summary])
+
+
+def _run_fields(sighting: Sighting) -> dict[str, Any]:
+    verdict = {"bug": sighting.bug, "affected": sighting.affected, "surprising": sighting.surprising}
+    return verdict | trial_fields(sighting.trial)
 
 
 def fields(history: History) -> dict[str, Any]:
-    runs = [
-        {"bug": each.bug, "affected": each.affected, "surprising": each.surprising, **trial_fields(each.trial)}
-        for each in history.sightings
-    ]
-    return {"package": history.package, "runs": runs}
+    return {"kind": "history", "package": history.package, "runs": list(map(_run_fields, history.sightings))}

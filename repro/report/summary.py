@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import catalogue
-from ..axes import spell
-from ..cell import AXES, Cell
-from ..outcome import Environment, Outcome, Results, Verdict
+from ..catalogue import Bug
+from ..core.axes import spell
+from ..core.cell import AXES, Cell
+from ..core.errors import BadInput
+from ..core.outcome import REHEARSAL, Environment, Expectation, Outcome, Results, Verdict
 from .triggers import trigger, varying_axes
 
 
@@ -21,6 +24,8 @@ class BugSummary:
     cells: str
     trigger: str
     fix: str
+    fix_kind: str
+    fixes: list[str]  # its own, and those without which none of its cells was cured
 
 
 def count(number: int, noun: str = "cell") -> str:
@@ -29,70 +34,129 @@ def count(number: int, noun: str = "cell") -> str:
 
 def stack(environment: Environment) -> str:
     named = {
-        "torch": environment.torch,
-        "Lightning": environment.lightning or environment.pytorch_lightning,
-        "transformers": environment.transformers,
-        "accelerate": environment.accelerate,
+        "torch": environment.described("torch"),
+        "Lightning": environment.described("lightning") or environment.described("pytorch-lightning"),
+        "transformers": environment.described("transformers"),
+        "accelerate": environment.described("accelerate"),
     }
     versions = ", ".join(f"{name} {version}" for name, version in named.items() if version)
-    return f"{versions}; {environment.backend} on {environment.device}"
+    return f"{versions}; {where(environment.backend, environment.device)}"
 
 
-def _bug_summary(bug_id: str, outcomes: Sequence[Outcome]) -> BugSummary:
-    struck = [outcome for outcome in outcomes if outcome.bug == bug_id]
-    # A file from a later release may name a bug that this one does not know.
-    bug = next((bug for bug in catalogue.bugs() if bug.id == bug_id), None)
+def where(backend: str, device: str) -> str:
+    return f"{device}, with {backend}" if device == REHEARSAL else f"{backend} on {device}"
+
+
+def _other_fixes(bug_id: str, struck: Sequence[Outcome]) -> list[str]:
+    needed: set[str] = set()
+    for outcome in struck:
+        needed.update(outcome.fixed.fixes if outcome.fixed else ())
+    return sorted(needed - {bug_id})
+
+
+def _needed_by_all(fix_id: str, struck: Sequence[Outcome]) -> bool:
+    return all(fix_id in outcome.fixed.fixes for outcome in struck if outcome.fixed)
+
+
+def _what_the_fix_did(bug_id: str, bug: Bug | None, struck: Sequence[Outcome]) -> str:
+    """Empty if no cell ran again with fixes."""
+    tried = cured = 0
+    for outcome in struck:
+        if outcome.fixed:
+            tried += 1
+            cured += outcome.fixed.attempt.verdict is Verdict.MATCH
+    if not tried:
+        return ""
+    description = f"{bug.fix.description}. " if bug and bug.fix else ""
+    always: list[str] = []
+    sometimes: list[str] = []
+    for other in _other_fixes(bug_id, struck):
+        (always if _needed_by_all(other, struck) else sometimes).append(other)
+    also = f", with {catalogue.name_fixes(always)} as well" if always else ""
+    also += f", some also needing {catalogue.name_fixes(sometimes)}" if sometimes else ""
+    return f"{description}{cured} of {tried} then match{also}"
+
+
+def _bug_summary(bug_id: str, struck: Sequence[Outcome], outcomes: Sequence[Outcome]) -> BugSummary:
+    bug = catalogue.known(bug_id)
+    title, advice = (bug.title, bug.advice) if bug else ("", "")
     verdicts = ", ".join(sorted({str(outcome.attempt.verdict) for outcome in struck}))
-    fixed = [outcome.fixed for outcome in struck if outcome.fixed]
-    cured = sum(entry.attempt.verdict is Verdict.MATCH for entry in fixed)
-    fix = bug.advice if bug else ""
-    if fixed:
-        also = sorted({other for entry in fixed for other in entry.fixes} - {bug_id})
-        fix = f"{bug.fix.summary}. " if bug and bug.fix else ""
-        fix += f"{cured} of {len(fixed)} then match" + (f", some also needing {' and '.join(also)}" if also else "")
-    title = bug.title if bug else ""
-    return BugSummary(bug_id, title, f"{count(len(struck))} ({verdicts})", trigger(bug_id, outcomes), fix)
+    fix = _what_the_fix_did(bug_id, bug, struck)
+    kind = "advice"
+    if fix:
+        kind = bug.fix.kind if bug and bug.fix else "fix"
+    cells = f"{count(len(struck))} ({verdicts})"
+    companions = [other for other in _other_fixes(bug_id, struck) if _needed_by_all(other, struck)]
+    return BugSummary(bug_id, title, cells, trigger(bug_id, outcomes), fix or advice, kind, [bug_id, *companions])
 
 
 def by_bug(results: Results) -> list[BugSummary]:
     """The bug that struck most cells comes first."""
-    struck = Counter(outcome.bug for outcome in results.outcomes if outcome.bug)
-    return [_bug_summary(bug_id, results.outcomes) for bug_id, _ in struck.most_common()]
+    struck = defaultdict(list)
+    for outcome in results.outcomes:
+        if outcome.bug:
+            struck[outcome.bug].append(outcome)
+    worst_first = sorted(struck, key=lambda bug_id: -len(struck[bug_id]))
+    return [_bug_summary(bug_id, struck[bug_id], results.outcomes) for bug_id in worst_first]
+
+
+def _telling_axes(results: Results, cells: Sequence[Cell]) -> list[str]:
+    """The axes that tell one cell from the rest of its suite, of which a selection or a shard shows only a part."""
+    if results.complete and not results.shard and "--only" not in results.arguments:
+        return varying_axes(cells)
+    if "--matrix" not in results.arguments:
+        # Another release may have shipped other suites, and a report must work on a node without PyYAML.
+        with contextlib.suppress(BadInput, ImportError):
+            from ..matrix.suites import load_suite
+
+            return varying_axes([*load_suite(name=results.suite).cells(), *cells])
+    return list(AXES)
 
 
 def rerun_words(results: Results) -> dict[Cell, list[str]]:
     """For each cell, the words of the command that runs just it."""
-    # A selection or a shard may hold one value of an axis on which the whole suite varies.
-    whole = results.complete and not results.shard and "--only" not in results.arguments
-    axes = varying_axes(outcome.cell for outcome in results.outcomes) if whole else list(AXES)
+    cells = [outcome.cell for outcome in results.outcomes]
+    axes = _telling_axes(results, cells)
     flags = list(results.arguments[: [*results.arguments, "--only"].index("--only")])
     start = ["ddp-repro", "matrix", *flags, *(["--only"] if axes else [])]
-    return {
-        outcome.cell: [shlex.quote(w) for w in (*start, *(f"{a}={spell(getattr(outcome.cell, a))}" for a in axes))]
-        for outcome in results.outcomes
-    }
+    commands = {}
+    for cell in cells:
+        words = list(start)
+        for axis in axes:
+            words.append(f"{axis}={spell(getattr(cell, axis))}")
+        commands[cell] = list(map(shlex.quote, words))
+    return commands
+
+
+def export_words(cell: Cell) -> list[str]:
+    settings = [f"{name}={spell(getattr(cell, name))}" for name in AXES if getattr(cell, name) != AXES[name].default]
+    return ["ddp-repro", "export", *(["--only"] if settings else []), *map(shlex.quote, settings)]
 
 
 def totals(results: Results) -> str:
-    outcomes = results.outcomes
-    direct = sum(outcome.attempt.verdict is Verdict.MATCH for outcome in outcomes)
-    finals = Counter(outcome.final.verdict for outcome in outcomes)
-    parts: dict[str, int] = {"match": direct, "match with fixes": finals.pop(Verdict.MATCH, 0) - direct}
-    parts.update((verdict.value, number) for verdict, number in finals.items())
-    return f"{count(len(outcomes))}: " + ", ".join(f"{number} {name}" for name, number in parts.items() if number)
+    tally = Counter({"match": 0, "match with fixes": 0})  # these two lead
+    for outcome in results.outcomes:
+        cured = outcome.final.verdict is Verdict.MATCH and outcome.attempt.verdict is not Verdict.MATCH
+        tally["match with fixes" if cured else outcome.final.verdict.value] += 1
+    parts = ", ".join(f"{number} {name}" for name, number in tally.items() if number)
+    return f"{count(len(results.outcomes))}: {parts}"
 
 
 def conclusion(results: Results) -> str:
-    surprises = sum(not outcome.as_expected for outcome in results.outcomes)
-    matches = [outcome.final for outcome in results.outcomes if outcome.final.verdict is Verdict.MATCH]
+    surprises = unsupported = matches = 0
+    for outcome in results.outcomes:
+        surprises += not outcome.as_expected
+        unsupported += outcome.attempt.verdict is Verdict.UNSUPPORTED
+        matches += outcome.final.verdict is Verdict.MATCH
     sentences = [f"{count(surprises)} not as predicted." if surprises else "All as predicted."]
+    if results.expect is Expectation.MATCH:
+        passed = "Every cell that can run matches." if matches else "Not passed."
+        sentences = [f"Expected match, without fixes: {count(surprises)} did not." if surprises else passed]
     if not results.complete:
         sentences = [
             f"Incomplete: {count(results.planned - len(results.outcomes))} did not run.",
             *sentences[:surprises],
         ]
-    if matches:
-        sentences.append(f"Worst gradient error of a match: {max(match.max_error or 0.0 for match in matches):.1e}.")
-    elif all(outcome.attempt.verdict is Verdict.UNSUPPORTED for outcome in results.outcomes):
+    if unsupported == len(results.outcomes):
         sentences.append("No cell ran, so nothing was proved.")
     return " ".join(sentences)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from ..outcome import Outcome, Results, Verdict
-from ..parity import first_difference
-from ..proof.combine import Changes, Pair, state
-from ..text import WIDTH, labelled, printable, shortened, some, wrap
-from . import summary
+from ..core.outcome import Outcome, Results, Verdict
+from ..core.parity import first_difference
+from ..core.text import WIDTH, labelled, printable, shortened, some, wrap
+from ..matrix.changes import Changes, Pair, state
+from . import headline, summary
 
-_SHOWN_OF_A_KIND = 3
-_LONGEST_REASON = 600
+_SHOWN_OF_A_KIND = 3  # enough to see what they share; the JSON has them all
+_LONGEST_REASON = 600  # about eight lines, so that three still fit a screen
 
 
 def command_lines(words: Sequence[str], indent: str) -> str:
@@ -57,22 +58,43 @@ def _surprises(results: Results) -> Iterator[Text]:
             yield Text("\n".join(filter(None, lines)) + "\n")
 
 
+def _with_its_command(rows: list[tuple[str, str]], bug: summary.BugSummary) -> str:
+    """The command is folded by itself, since one that is wrapped as text cannot be pasted."""
+    if bug.fix_kind == "advice":
+        return labelled(rows)
+    above, _, last = labelled([*rows, ("use it", "_")]).rpartition("\n")
+    label = last.removesuffix("_")
+    words = ["ddp-repro", "fix", *map(shlex.quote, bug.fixes), "-- python train.py"]
+    return f"{above}\n{label}{command_lines(words, ' ' * len(label)).lstrip()}"
+
+
 def _sections(results: Results) -> Iterator[Text]:
     shard = f", shard {results.shard.index}/{results.shard.count}" if results.shard else ""
     yield Text(wrap(f"Suite {results.suite}{shard} on {summary.stack(results.environment)}") + "\n")
+    yield Text(wrap(f"{headline.what_fails(results)} {headline.what_cures(results)}") + "\n", "bold")
     yield from _surprises(results)
     for bug in summary.by_bug(results):
         yield Text(wrap(f"{bug.id}: {bug.cells}"), "bold yellow")
-        yield Text(labelled([("what", bug.title), ("trigger", bug.trigger), ("fix", bug.fix)]) + "\n")
-    unsupported = [o.attempt.reason for o in results.outcomes if o.attempt.verdict is Verdict.UNSUPPORTED]
-    notes = [note for outcome in results.outcomes for note in outcome.final.notes]
+        rows = [("what", bug.title), ("trigger", bug.trigger), (bug.fix_kind, bug.fix)]
+        yield Text(_with_its_command(rows, bug) + "\n")
+    unsupported: Counter[str] = Counter()
+    notes: Counter[str] = Counter()
+    for outcome in results.outcomes:
+        notes.update(outcome.final.notes)
+        if outcome.attempt.verdict is Verdict.UNSUPPORTED:
+            unsupported[outcome.attempt.reason] += 1
     for heading, texts in (("unsupported", unsupported), ("notes", notes)):
         if texts:
             yield Text(f"{heading}:", "bold")
-            yield Text(labelled((summary.count(number), text) for text, number in Counter(texts).items()) + "\n")
+            yield Text(labelled((summary.count(number), text) for text, number in texts.items()) + "\n")
+    if figures := headline.closeness(results):
+        yield Text("Worst gradient error of a match:", "bold")
+        yield Text(labelled((figure.error, figure.covers) for figure in figures) + "\n")
     fine = results.complete and all(outcome.as_expected for outcome in results.outcomes)
     yield Text(wrap(f"{summary.totals(results)} ({results.seconds:.0f} s)"))
-    yield Text(wrap(summary.conclusion(results)), "bold green" if fine else "bold red")
+    # A failure that was predicted is still no reason for green.
+    colour = "bold yellow" if headline.failing(results) else "bold green"
+    yield Text(wrap(summary.conclusion(results)), colour if fine else "bold red")
 
 
 def matrix_report(results: Results) -> Text:
@@ -87,8 +109,12 @@ def _changes(heading: str, pairs: Sequence[Pair], style: str) -> Iterator[Text]:
         yield Text(f"{heading}: {summary.count(len(pairs))}", style)
     for change, outcomes in kinds.items():
         more = len(outcomes) - _SHOWN_OF_A_KIND
-        names = [_cell_name(outcome, "    ") for outcome in outcomes[:_SHOWN_OF_A_KIND]]
-        yield Text("\n".join([wrap(change, "  "), *names, *([f"    and {more} more"] if more > 0 else [])]) + "\n")
+        lines = [wrap(change, "  ")]
+        for outcome in outcomes[:_SHOWN_OF_A_KIND]:
+            lines.append(_cell_name(outcome, "    "))
+        if more > 0:
+            lines.append(f"    and {more} more")
+        yield Text("\n".join(lines) + "\n")
 
 
 def comparison_report(old: Results, new: Results, changes: Changes) -> Text:

@@ -14,9 +14,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..errors import BadInput
-from ..outcome import Verdict
+from ..core.errors import BadInput
+from ..core.outcome import Verdict
 
 _FOLDER = Path(__file__).parent
 
@@ -62,19 +63,24 @@ def available() -> tuple[str, ...]:
 def script(bug_id: str) -> Script:
     if bug_id not in available():
         raise BadInput(
-            f"{bug_id} has no reproduction. `ddp-repro bugs {bug_id}` describes it. "
-            f"These have one: {', '.join(available())}."
+            f"{bug_id} has no reproduction. `ddp-repro bugs {bug_id}` describes it, "
+            "and `ddp-repro bugs` marks those that have one with run."
         )
     path = _FOLDER / f"{bug_id.replace('-', '_')}.py"
+    literals = _literals(path)
+    variants = []
+    for name, fields in literals["VARIANTS"].items():
+        needs = (*literals["NEEDS"], *fields.get("needs", ()))
+        variants.append(Variant(name, **{"bug": bug_id, **fields, "expect": Verdict(fields["expect"]), "needs": needs}))
+    pins, note, warning = literals.get("PINS", ()), literals.get("NOTE", ""), literals.get("WARNING", "")
+    return Script(path, literals["WORLD_SIZE"], tuple(variants), pins, note, warning)
+
+
+def _literals(path: Path) -> dict[str, Any]:
     literals = {}
     for node in ast.parse(path.read_text(encoding="utf-8")).body:
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
         name = getattr(target, "id", "")
         if name in ("WORLD_SIZE", "NEEDS", "VARIANTS", "PINS", "NOTE", "WARNING"):
             literals[name] = ast.literal_eval(node.value)  # type: ignore[attr-defined]
-    variants = []
-    for name, fields in literals["VARIANTS"].items():
-        needs = (*literals["NEEDS"], *fields.get("needs", ()))
-        variants.append(Variant(name, **{"bug": bug_id, **fields, "expect": Verdict(fields["expect"]), "needs": needs}))
-    extras = {name.lower(): literals[name] for name in ("PINS", "NOTE", "WARNING") if name in literals}
-    return Script(path, literals["WORLD_SIZE"], tuple(variants), **extras)
+    return literals

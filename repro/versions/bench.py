@@ -7,36 +7,44 @@ import datetime
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from .environments import Builder
 from .index import Index, Release
 from .journal import Journal
+from .kept import Kept
 from .probes import Probe
-from .resolve import Request, admitted, parse, pinned
+from .requirements import newest_pin_date, parse
+from .resolve import Request
 from .trial import Mishap, Purpose, Result, Seen, Trial
 from .uv_tool import Uninstallable
 
 
 @dataclass(frozen=True)
 class Beside:
-    """What the user wants beside every release. A stack is no older than ``date``, that of the newest pin."""
+    """What the user wants beside every release. A stack is no older than ``date``, that of its newest part."""
 
     requirements: tuple[str, ...]
     date: datetime.date | None
+    kept: Kept
 
     @classmethod
-    def checked(cls, package: str, requirements: tuple[str, ...], index: Index) -> Beside:
-        parsed = [parse(text) for text in requirements]
+    def checked(cls, package: str, requirements: tuple[str, ...], index: Index, keep: Sequence[str] = ()) -> Beside:
+        parsed = list(map(parse, requirements))
         if any(requirement.name == package for requirement in parsed):
             raise BadInput(f"--with names {package}, which the search chooses. Leave it out.")
-        found = [(requirement, admitted(requirement, index)) for requirement in parsed]
-        dates = [releases[0].date for requirement, releases in found if pinned(requirement)]
-        return cls(requirements, max(filter(None, dates), default=None))
+        kept = Kept.checked(keep, taken=[package, *(requirement.name for requirement in parsed)])
+        dates = [newest_pin_date(parsed, index), *kept.dates(index)]
+        return cls(requirements, max(filter(None, dates), default=None), kept)
+
+    @property
+    def identity(self) -> object:
+        return [self.requirements, self.kept.versions]
 
     def request(self, release: Release, companions: Sequence[str]) -> Request:
         """``companions`` are what the probe needs. Their pins do not move the date."""
         date = max(release.date, self.date or release.date) if release.date else None
-        return Request((release.pin, *self.requirements, *companions), as_of=date)
+        wanted = (release.pin, *self.requirements, *self.kept.lacking(companions))
+        return Request(wanted, self.kept.python, date, held=self.kept.preferences, kept=self.kept)
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,8 @@ class Bench:
                 log.write_text(f"{error}\n")
                 trial = dataclasses.replace(unbuilt, seen=Seen(Result.SKIPPED, str(error)))
                 continue
-            trial = dataclasses.replace(unbuilt, seen=seen, python=stack.python, packages=stack.packages)
+            kept = request.kept.versions
+            trial = dataclasses.replace(unbuilt, seen=seen, python=stack.python, packages=stack.packages, kept=kept)
             if seen.mishap is not Mishap.MISSING_MODULE:
                 break
         return trial

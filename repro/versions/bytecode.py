@@ -1,4 +1,7 @@
-"""Bytecode for a new environment. Compiling torch takes longer than installing it, so it is seldom done."""
+"""Bytecode for a new environment. Compiling torch takes longer than installing it, so it is seldom done.
+
+uv's ``--compile-bytecode`` would compile the same torch at each step of a search, while the whole cache is locked.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
+import hashlib
 import math
 import os
 import re
@@ -17,29 +17,50 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import cattrs
 import platformdirs
+from cattrs.preconf.json import make_converter
 
-from ..errors import BadInput, CannotRun
+from ..core.errors import BadInput, CannotRun
 from .uv_tool import Uninstallable, cause, uv
 
 GB = 10**9
-DEFAULT_LIMIT_GB = 30
+DEFAULT_LIMIT_GB = 30  # room for a search of torch: about five releases, of up to 7 GB each
 SPARE = GB // 5  # left free, so that the run has room for its own files
 _KEY = re.compile(r"[0-9a-f]{16}")
 _RECORD = "stack.json"  # written last, so a folder without it is half built
 
+JSON = make_converter()
+UNREADABLE = (ValueError, KeyError, TypeError, cattrs.BaseValidationError)  # a record that a kill cut short
+
 Progress = Callable[[str], None]
+
+
+def key_of(identity: str) -> str:
+    """The name of a folder and its lock. 64 bits keep apart all that one cache will ever hold."""
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _BuildRecord:
+    title: str
+    python: str
+    packages: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A built environment. ``used`` is when it was last taken, in seconds since the epoch."""
+    """A built environment. ``used`` is when it was last taken, in seconds since the epoch.
+
+    ``modules`` are those of the package under test, if it is a checkout and so has no metadata to name them.
+    """
 
     folder: Path
     title: str
     python: str
     packages: Mapping[str, str]
     used: float
+    modules: tuple[str, ...] = ()
 
     @property
     def interpreter(self) -> Path:
@@ -56,7 +77,7 @@ def disk_usage(*folders: Path) -> int:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
                 elif entry.inode() not in seen:
-                    seen[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks * 512
+                    seen[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks * 512  # POSIX's unit
     return sum(seen.values())
 
 
@@ -119,23 +140,33 @@ class Cache:
     def find(self, key: str) -> Stack | None:
         folder = self.folder(key)
         try:
-            record = json.loads((folder / _RECORD).read_text())
+            record = JSON.loads((folder / _RECORD).read_bytes(), _BuildRecord)
             used = (folder / _RECORD).stat().st_mtime
-            stack = Stack(folder, record["title"], record["python"], record["packages"], used)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, *UNREADABLE):
             return None
+        stack = Stack(folder, record.title, record.python, record.packages, used)
         return stack if stack.interpreter.exists() else None  # its Python may have been removed
 
     def record(self, key: str, title: str, python: str, packages: Mapping[str, str]) -> None:
-        (self.folder(key) / _RECORD).write_text(json.dumps({"title": title, "python": python, "packages": packages}))
+        (self.folder(key) / _RECORD).write_text(JSON.dumps(_BuildRecord(title, python, packages)))
 
     def touch(self, key: str) -> None:
         (self.folder(key) / _RECORD).touch()
 
     def stacks(self) -> list[Stack]:
         """The least recently used first."""
-        found = (self.find(folder.name) for folder in _keyed(self.root / "environments"))
-        return sorted((stack for stack in found if stack), key=lambda stack: stack.used)
+        found = []
+        for folder in _keyed(self.root / "environments"):
+            if stack := self.find(folder.name):
+                found.append(stack)
+        return sorted(found, key=lambda stack: stack.used)
+
+    def lacking(self, packages: Mapping[str, str]) -> list[str]:
+        """The names of those that no environment has at that version."""
+        absent = set(packages.items())
+        for stack in self.stacks():
+            absent.difference_update(stack.packages.items())
+        return sorted(dict(absent))
 
     def discard(self, key: str) -> None:
         (self.folder(key) / _RECORD).unlink(missing_ok=True)
@@ -156,8 +187,7 @@ class Cache:
                 break
             if self._evict(stack := idle.pop(0)):
                 progress(f"removed the environment for {stack.title}, to make room")
-                kept = {pair for other in self.stacks() for pair in other.packages.items()}
-                if orphans := [name for name, version in stack.packages.items() if (name, version) not in kept]:
+                if orphans := self.lacking(stack.packages):
                     self._clean_downloads(orphans)
         if self._free() < needed + SPARE:
             raise self._full(needed)

@@ -11,14 +11,17 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from . import bytecode
 from .cache import GB, Cache, Progress, Stack
 from .index import Index
-from .resolve import Plan, Request, parse, resolve
+from .requirements import as_pins, parse
+from .resolution import Plan
+from .resolve import Request, resolve
 from .uv_tool import Uninstallable, cause, uv
 
 UNPACKED = 2.5  # an installed wheel is about this many times its download
+_WORTH_SAYING = GB / 10  # a smaller download takes no time, and would print as 0.0 GB
 
 
 def _silent(message: str) -> None:
@@ -53,10 +56,9 @@ class Builder:
             yield found
 
     def _build(self, plan: Plan, lock: int) -> Stack:
-        shared = {pair for stack in self.cache.stacks() for pair in stack.packages.items()}
-        download = sum(size for name, size in plan.sizes.items() if (name, plan.packages[name]) not in shared)
+        download = sum(plan.sizes[name] for name in self.cache.lacking(plan.packages))
         self.cache.make_room(int(download * UNPACKED), self.progress)
-        to_fetch = f", {download / GB:.1f} GB to fetch" if download > GB / 10 else ""
+        to_fetch = f", {download / GB:.1f} GB to fetch" if download > _WORTH_SAYING else ""
         self.progress(f"building {plan.title} on Python {plan.python.name}{to_fetch}")
         folder = self.cache.folder(plan.key)
         common = ("--cache-dir", self.cache.downloads)
@@ -65,10 +67,11 @@ class Builder:
             uv(
                 *("pip", "install", "--python", folder / "bin" / "python", "--no-deps", "--link-mode=hardlink"),
                 *(*common, *plan.flags),
-                *(f"{name}=={version}" for name, version in plan.packages.items()),
+                *as_pins(plan.packages),
                 settings=self.index.sources.settings,
                 locks=[lock],
             )
+            plan.kept.lend(folder, installed=plan.packages)
             self.cache.record(plan.key, plan.title, str(plan.python.version), plan.packages)
         except BaseException as error:
             self.cache.discard(plan.key)
@@ -85,13 +88,15 @@ class Builder:
 def activated(environment: Stack) -> dict[str, str]:
     """Our own environment variables, with ``environment`` first on ``PATH``."""
     path = os.pathsep.join([str(environment.interpreter.parent), *os.get_exec_path()])
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
-    return {**variables, "PATH": path, "VIRTUAL_ENV": str(environment.folder)}
+    variables = {**os.environ, "PATH": path, "VIRTUAL_ENV": str(environment.folder)}
+    variables.pop("PYTHONHOME", None)
+    return variables
 
 
 def _installed_here(companions: Sequence[str]) -> dict[str, str]:
     versions = {}
-    for name in (parse(companion).name for companion in companions):
+    for companion in companions:
+        name = parse(companion).name
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = Version(importlib.metadata.version(name)).public
     return versions

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import catalogue, reproductions
 from ..catalogue import Bug
-from ..errors import BadInput
-from ..outcome import Environment
+from ..core.errors import BadInput
+from ..core.outcome import Environment
 from . import pythons
 from .bench import Bench, Beside
-from .bug_probe import BugProbe
 from .environments import Builder
-from .index import Release
+from .index import Index, Release
 from .journal import journal
+from .probes import Probe
 from .trial import History, Purpose, Result, Sighting, Trial
 
-DEFAULT_RELEASES = 8
+DEFAULT_RELEASES = 8  # about two years of torch, at gigabytes and a minute a release
 
 
 @dataclass(frozen=True)
@@ -29,45 +29,62 @@ class Survey:
     versions: Sequence[str]
     bugs: Sequence[str]
     others: tuple[str, ...]
-    timeout: float
+    probe_for: Callable[[Bug], Probe]
+    keep: tuple[str, ...] = ()
 
 
 def known_for(package: str) -> list[Bug]:
     """The bugs that have a reproduction, and a range of this package's releases in the catalogue."""
-    bugs = (bug for bug in catalogue.bugs() if bug.id in reproductions.available())
-    return [bug for bug in bugs if any(affected.package == package for affected in bug.affected)]
+    reproducible = reproductions.available()
+    return [bug for bug in catalogue.bugs() if bug.id in reproducible and package in _packages_of([bug])]
+
+
+def _packages_of(bugs: Sequence[Bug]) -> list[str]:
+    packages = set()
+    for bug in bugs:
+        for affected in bug.affected:
+            packages.add(affected.package)
+    return sorted(packages)
 
 
 def newest_minors(releases: Sequence[Release]) -> list[Release]:
     """The last release of each of the newest minor versions that a Python here can run."""
-    usable = [
-        release
-        for release in releases
-        if not (release.yanked or release.version.is_prerelease)
-        and any(python.supports(release) for python in pythons.installed())
-    ]
-    minors = {(release.version.major, release.version.minor): release for release in usable}
-    return list(minors.values())[-DEFAULT_RELEASES:] or [releases[-1]]
+    last_of_minor = {}
+    for release in releases:
+        if release.yanked or release.version.is_prerelease:
+            continue
+        if any(python.supports(release) for python in pythons.installed()):
+            last_of_minor[release.version.major, release.version.minor] = release
+    return list(last_of_minor.values())[-DEFAULT_RELEASES:] or [releases[-1]]
+
+
+def _named(package: str, versions: Sequence[str], index: Index) -> list[Release]:
+    """Each once, the oldest first."""
+    releases = {index.release(package, version) for version in versions}
+    return sorted(releases, key=lambda release: release.version)
 
 
 def history(survey: Survey, builder: Builder) -> History:
-    bugs = [catalogue.find(bug) for bug in dict.fromkeys(survey.bugs)]
+    bugs = list(map(catalogue.find, dict.fromkeys(survey.bugs)))
     published = builder.index.require(survey.package)
     package = published[0].package
     if not (bugs := bugs or known_for(package)):
-        packages = sorted({affected.package for bug in catalogue.bugs() for affected in bug.affected})
+        packages = _packages_of(catalogue.bugs())
         raise BadInput(f"no known bug depends on {package}. Choose from {', '.join(packages)}, or name one with --bug.")
-    chosen = {builder.index.release(package, version) for version in survey.versions}
-    releases = sorted(chosen, key=lambda release: release.version) or newest_minors(published)
-    probes = [BugProbe(bug, survey.timeout) for bug in bugs]
-    companions = [probe.companions(package, survey.others) for probe in probes]
-    beside = Beside.checked(package, survey.others, builder.index)
-    identity = ["history", [release.pin for release in releases], [probe.identity for probe in probes], survey.others]
+    releases = _named(package, survey.versions, builder.index) or newest_minors(published)
+    probes, companions, identities = [], [], []
+    for bug in bugs:
+        probe = survey.probe_for(bug)
+        probes.append(probe)
+        companions.append(probe.companions(package, (*survey.others, *survey.keep)))
+        identities.append(probe.identity)
+    beside = Beside.checked(package, survey.others, builder.index, survey.keep)
+    identity = ["history", [release.pin for release in releases], identities, beside.identity]
     sightings: list[Sighting] = []
     with journal(builder, identity) as opened:
         for release in releases:
-            for probe, needed in zip(probes, companions):
-                name = f"{probe.bug.id} on {package} {release.version}"
+            for bug, probe, needed in zip(bugs, probes, companions):
+                name = f"{bug.id} on {package} {release.version}"
                 trial = opened.earlier.get(name)
                 if trial is None or trial.result is Result.SKIPPED:
                     builder.progress(f"trying {name} ({len(sightings) + 1} of {len(releases) * len(probes)})")
@@ -76,13 +93,15 @@ def history(survey: Survey, builder: Builder) -> History:
                     )
                     opened.add(name, trial)
                 builder.progress(f"  {name}: {trial.seen}")
-                sightings.append(Sighting(probe.bug.id, trial, _affected(probe.bug, trial)))
+                sightings.append(Sighting(bug.id, trial, _affected(bug, trial)))
     return History(package, tuple(sightings))
 
 
 def _affected(bug: Bug, trial: Trial) -> bool | None:
     if not trial.packages:
         return None
-    known = {field.name for field in dataclasses.fields(Environment)}
-    versions = {name.replace("-", "_"): version for name, version in {"torch": "", **trial.packages}.items()}
-    return bug.affects(Environment(**{name: versions[name] for name in known & versions.keys()}))
+    versions = {"torch": ""}
+    for field in dataclasses.fields(Environment):
+        if version := {**trial.packages, **trial.kept}.get(field.name.replace("_", "-")):
+            versions[field.name] = version
+    return bug.affects(Environment(**versions, origins=()))

@@ -1,58 +1,49 @@
-"""The releases of a package, read from the user's indexes (PEP 503, 691 and 700) and find-links."""
+"""The releases of a package, in all the user's indexes and find-links."""
 
 from __future__ import annotations
 
-import base64
-import contextlib
+import bisect
 import datetime
-import http.client
-import json
-import netrc
-import os
 import re
-import ssl
-import time
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from html.parser import HTMLParser
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from ..errors import BadInput, CannotRun
+from ..core.errors import BadInput
+from . import listing
+from .listing import Listed
 from .sources import Sources, configured
 from .uv_tool import without_passwords
-
-TIMEOUT = 30
-TRIES = 3
-_ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 
 
 @dataclass(frozen=True)
 class File:
-    """A wheel, or a source archive, which has no ``tags``."""
+    """A wheel, or a source archive, which has no ``tags``. ``build`` is its local version, such as ``cpu``."""
 
     tags: frozenset[Tag]
     requires_python: SpecifierSet
     date: datetime.date | None
     yanked: bool
+    build: str | None = None
 
 
 @dataclass(frozen=True)
 class Release:
-    """Builds that differ only in a local version, such as ``+cpu``, are one release."""
+    """Builds that differ only in a local version, such as ``+cpu``, are one release. ``build`` asks for one of them."""
 
     package: str
     version: Version
     files: tuple[File, ...]
+    build: str | None = None
+
+    @property
+    def builds(self) -> set[str | None]:
+        return {file.build for file in self.files}
 
     @property
     def date(self) -> datetime.date | None:
@@ -63,62 +54,16 @@ class Release:
         return all(file.yanked for file in self.files)
 
     @property
+    def has_wheels(self) -> bool:
+        return any(file.tags for file in self.files)
+
+    @property
     def pin(self) -> str:
-        return f"{self.package}=={self.version}"
+        return f"{self.package}=={self.version}" + (f"+{self.build}" if self.build else "")
 
 
-class _Anchors(HTMLParser):
-    """An HTML page's links, in the shape of the JSON API."""
-
-    def __init__(self, page: str) -> None:
-        super().__init__()
-        self.files: list[dict[str, Any]] = []
-        self.feed(page)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        given = dict(attrs)
-        if tag == "a":
-            path = urllib.parse.urlsplit(given.get("href") or "").path
-            details = {name: given.get(f"data-{name}") for name in ("requires-python", "upload-time")}
-            name = urllib.parse.unquote(path.rpartition("/")[2])
-            self.files.append({"filename": name, "yanked": "data-yanked" in given, **details})
-
-
-def _request(url: str) -> urllib.request.Request:
-    parts = urllib.parse.urlsplit(url)
-    request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
-    request.add_header("Accept", _ACCEPT)
-    login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None
-    if login is None:
-        with contextlib.suppress(OSError, netrc.NetrcParseError):
-            if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(parts.hostname or ""):
-                login = f"{entry[0]}:{entry[2]}"
-    if login:
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-    return request
-
-
-def _download(url: str, certificate: str | None) -> list[dict[str, Any]]:
-    context = ssl.create_default_context(cafile=certificate) if url.startswith("https:") else None
-    with urllib.request.urlopen(_request(url), timeout=TIMEOUT, context=context) as response:
-        page = response.read().decode(errors="replace")
-        return json.loads(page)["files"] if "json" in response.headers.get_content_type() else _Anchors(page).files
-
-
-def _local(url: str) -> Path | None:
-    parts = urllib.parse.urlsplit(url)
-    return Path(urllib.request.url2pathname(parts.path)) if parts.scheme == "file" else None
-
-
-def _unreachable(url: str, why: object) -> CannotRun:
-    return CannotRun(
-        without_passwords(f"cannot reach the package index at {url}: {why}. ")
-        + "Check the network, and the index in uv's and pip's settings."
-    )
-
-
-def _describe(entry: Mapping[str, Any]) -> tuple[str, Version, File] | None:
-    filename = str(entry.get("filename"))
+def _describe(entry: Listed) -> tuple[str, Version, File] | None:
+    filename = entry.filename
     tags: frozenset[Tag] = frozenset()
     try:
         if filename.endswith(".whl"):
@@ -128,14 +73,14 @@ def _describe(entry: Mapping[str, Any]) -> tuple[str, Version, File] | None:
     except ValueError:  # an egg, a signature, a link to somewhere else
         return None
     try:
-        pythons = SpecifierSet(entry.get("requires-python") or "")
+        pythons = SpecifierSet(entry.requires_python)
     except InvalidSpecifier:  # old releases say such things as ">=3.6.*"
         pythons = SpecifierSet()
     try:
-        date = datetime.date.fromisoformat(str(entry.get("upload-time"))[:10])
+        date = datetime.date.fromisoformat(entry.upload_time[: len("YYYY-MM-DD")])
     except ValueError:
         date = None
-    return name, Version(version.public), File(tags, pythons, date, bool(entry.get("yanked")))
+    return name, Version(version.public), File(tags, pythons, date, entry.yanked, version.local)
 
 
 class Index:
@@ -165,48 +110,30 @@ class Index:
         raise BadInput(f"unknown package {package!r}: it has no release in {places}. Check the name and the index.")
 
     def release(self, package: str, version: str) -> Release:
+        """A build that no source has is left open: torch calls itself 2.0.1+cu117 where its wheel says 2.0.1."""
         releases = self.require(package)
         try:
-            wanted = Version(Version(version).public)
+            wanted, build = Version(Version(version).public), Version(version).local
         except InvalidVersion:
             raise BadInput(f"{version[:80]!r} is not a version. Give one such as {releases[-1].version}.") from None
         for release in releases:
             if release.version == wanted:
-                return release
-        place = sum(release.version < wanted for release in releases)
+                return replace(release, build=build) if build in release.builds else release
+        place = bisect.bisect(releases, wanted, key=lambda release: release.version)
         nearest = ", ".join(str(release.version) for release in releases[max(place - 2, 0) : place + 2])
         raise BadInput(f"unknown version: the index has no {package} {version}. The nearest releases: {nearest}.")
 
-    def _entries(self, name: str) -> Iterator[dict[str, Any]]:
-        folders = [_local(index) for index in self.sources.indexes]
-        if folders and not any(folder is None or folder.is_dir() for folder in folders):
-            raise _unreachable(self.sources.indexes[-1], "no such folder")
-        for index, folder in zip(self.sources.indexes, folders):
-            if folder is None:
-                yield from self._page(f"{index}/{name}/")
-            elif (folder / name / "index.html").is_file():
-                yield from self._page(f"{index}/{name}/index.html")
+    def _entries(self, name: str) -> Iterator[Listed]:
+        indexes, certificate = self.sources.indexes, self.sources.certificate
+        if indexes and all(map(_is_missing_folder, indexes)):
+            raise listing.unreachable(indexes[-1], "no such folder")
+        for index in indexes:
+            page = "index.html" if listing.local_path(index) else ""
+            yield from listing.read(f"{index}/{name}/{page}", certificate, extra=index != indexes[-1])
         for link in self.sources.links:
-            yield from self._page(link)
+            yield from listing.read(link, certificate)
 
-    def _page(self, url: str) -> list[dict[str, Any]]:
-        if path := _local(url):
-            if path.is_dir():
-                return [{"filename": file.name} for file in path.iterdir()]
-            return _Anchors(path.read_text(errors="replace")).files if path.is_file() else []
-        for attempt in range(TRIES):
-            time.sleep(attempt * 0.3)
-            why: object
-            try:
-                return _download(url, self.sources.certificate)
-            except urllib.error.HTTPError as error:
-                error.close()
-                # An extra index on a storage bucket, as PyTorch's is, answers 403 for a package that it lacks.
-                if error.code == 404 or (error.code == 403 and url.startswith(self.sources.indexes[:-1])):
-                    return []
-                why = error
-            except (OSError, http.client.HTTPException) as error:
-                why = getattr(error, "reason", error)
-            except (ValueError, KeyError, TypeError):
-                why = "its answer is not a list of files"
-        raise _unreachable(url, why)
+
+def _is_missing_folder(index: str) -> bool:
+    folder = listing.local_path(index)
+    return folder is not None and not folder.is_dir()

@@ -3,57 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import datetime
 import fcntl
-import hashlib
-import itertools
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from .cache import JSON, UNREADABLE, key_of
 from .environments import Builder
-from .trial import Mishap, Purpose, Result, Seen, Trial
+from .trial import Trial
 
-KEPT_SEARCHES = 50
+KEPT_SEARCHES = 50  # an answer names its logs, which should outlast weeks of work but not pile up for ever
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._file = folder / "unfinished.jsonl"
         self.earlier = dict(self._read())
 
     def new_log(self, name: str) -> Path:
-        logs = (self._folder / f"{name}-{number}.log" for number in itertools.count(1))
-        return next(log for log in logs if not log.exists())
+        number = 1
+        while (log := self.folder / f"{name}-{number}.log").exists():
+            number += 1
+        return log
 
     def add(self, name: str, trial: Trial) -> None:
         with self._file.open("a") as file:
             # The newline comes first, to end a line that a kill cut short.
-            file.write("\n" + json.dumps([name, dataclasses.asdict(trial)], default=str))
+            file.write("\n" + JSON.dumps([name, trial]))
 
     def finish(self) -> None:
         """Forget the results: the same search may next be asked about code that has changed."""
         self._file.unlink(missing_ok=True)
 
     def _read(self) -> Iterator[tuple[str, Trial]]:
-        for line in self._file.read_text(errors="replace").splitlines() if self._file.exists() else ():
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                name, fields = json.loads(line)
-                fields["date"] = fields["date"] and datetime.date.fromisoformat(fields["date"])
-                seen = fields["seen"]
-                mishap = seen["mishap"] and Mishap(seen["mishap"])
-                fields["seen"] = Seen(Result(seen["result"]), seen["detail"], seen["error"], mishap)
-                yield name, Trial(**{**fields, "purpose": Purpose(fields["purpose"]), "log": Path(fields["log"])})
+        if not self._file.exists():
+            return
+        for line in self._file.read_bytes().splitlines():
+            with contextlib.suppress(*UNREADABLE):
+                yield JSON.loads(line, tuple[str, Trial])
 
 
 @contextlib.contextmanager
 def journal(builder: Builder, identity: object) -> Iterator[Journal]:
     """``identity`` is all that the results depend on, as JSON. The journal is finished if the block does not raise."""
     cache, progress, sources = builder.cache, builder.progress, builder.index.sources
-    key = hashlib.sha256(json.dumps([identity, sources.indexes, sources.links]).encode()).hexdigest()[:16]
+    key = key_of(json.dumps([identity, sources.indexes, sources.links]))
     with cache.lock(key, fcntl.LOCK_EX, lambda: progress("waiting for another command that runs the same search")):
         folder = cache.search_folder(key)
         folder.mkdir(parents=True, exist_ok=True)

@@ -18,23 +18,30 @@ def bounds(results: Mapping[int, Result], doubtful: Collection[int] = ()) -> tup
     and never at a ``doubtful`` place.
     """
     bad = min(place for place, result in results.items() if result is Result.BAD)
-    before = [place for place in results if place < bad and place not in doubtful]
-    good = [place for place in before if results[place] is Result.GOOD]
-    return max(good or (place for place in before if results[place] is not Result.SKIPPED)), bad
+    good, failing_otherwise = [], []
+    for place, result in results.items():
+        if place >= bad or place in doubtful:
+            continue
+        if result is Result.GOOD:
+            good.append(place)
+        elif result is not Result.SKIPPED:
+            failing_otherwise.append(place)
+    return max(good or failing_otherwise), bad
 
 
 def following(results: Mapping[int, Result], doubtful: Collection[int] = ()) -> int | None:
     """The next place to try, or ``None`` when the bounds cannot be moved closer."""
     good, bad = bounds(results, doubtful)
-    tried = sorted(place for place in results if good <= place <= bad)
-    gaps = [(left, right) for left, right in itertools.pairwise(tried) if right - left > 1]
+    outer, inner = [], []
+    for left, right in itertools.pairwise(sorted(results)):
+        untried = right - left - 1
+        if left < good or right > bad or not untried:
+            continue
+        if left == good or right == bad:
+            outer.append((left, right))
+        elif untried <= LONGEST_GAP or not results[left] is results[right] is Result.CHANGED:
+            inner.append((left, right))
     # Only a gap beside a bound is likely to move it: unusable releases come in stretches.
-    outer = [(left, right) for left, right in gaps if left == good or right == bad]
-    inner = [
-        (left, right)
-        for left, right in gaps
-        if right - left - 1 <= LONGEST_GAP or not results[left] is results[right] is Result.CHANGED
-    ]
     left, right = max(outer or inner, key=lambda gap: gap[1] - gap[0], default=(0, 0))
     return (left + right) // 2 if right else None
 
@@ -42,4 +49,5 @@ def following(results: Mapping[int, Result], doubtful: Collection[int] = ()) -> 
 def steps_left(results: Mapping[int, Result], doubtful: Collection[int] = ()) -> int:
     """How many more releases the search needs at most, if none is skipped."""
     good, bad = bounds(results, doubtful)
-    return sum(place not in results for place in range(good, bad)).bit_length()
+    untried = set(range(good, bad)) - results.keys()
+    return len(untried).bit_length()

@@ -13,14 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ..errors import BadInput, CannotRun
+from ..core.errors import SKIP_STATUS, BadInput, CannotRun
+from ..core.outcome import Verdict
+from ..launch.devices import HIDDEN
 from . import process
 from .cache import Stack
 from .environments import activated
 from .index import Release
 from .trial import Mishap, Result, Seen
 
-SKIP_STATUS = 125
+RESULTS = {Verdict.MATCH: Result.GOOD, Verdict.UNSUPPORTED: Result.UNSUPPORTED, Verdict.INCONCLUSIVE: Result.SKIPPED}
+_LONGEST_DETAIL = 240  # three lines of a terminal; the log has the rest
+_LARGEST_SCRIPT = 10**7  # bytes. A larger file that a command names is data, and too slow to hash
+_LONGEST_SHEBANG = 256  # all that Linux reads of one
 IMPORT_TIMEOUT = 300  # the first import of torch compiles it
 
 # One module is enough: wheels carry stray top-level folders, such as their tests.
@@ -45,6 +50,9 @@ class Probe(Protocol):
     def identity(self) -> object:
         """All that its results depend on, as JSON."""
 
+    def companions(self, package: str, others: Sequence[str]) -> tuple[str, ...]:
+        """What it needs installed besides ``package`` and the requirements that the user gave."""
+
     def unmet(self, release: Release) -> str:
         """Why it cannot run on a release, if that is known without building an environment."""
 
@@ -53,13 +61,21 @@ class Probe(Protocol):
 
 def brief(text: str) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= 240 else f"{text[:237]}..."
+    return text if len(text) <= _LONGEST_DETAIL else text[: _LONGEST_DETAIL - len("...")] + "..."
 
 
 def last_error(output: str) -> str:
-    lines = [line for line in output.splitlines() if line.strip()]
-    errors = [line[found.start() :] for line in lines if (found := _ERROR_LINE.search(line))]
-    return brief(([line for line in errors if not _LAUNCHER.search(line)] or errors or lines or [""])[-1])
+    """The program's own last error, or else its launcher's, or else its last line."""
+    own = of_launcher = last_line = ""
+    for line in filter(str.strip, output.splitlines()):
+        last_line = line
+        if found := _ERROR_LINE.search(line):
+            error = line[found.start() :]
+            if _LAUNCHER.search(error):
+                of_launcher = error
+            else:
+                own = error
+    return brief(own or of_launcher or last_line)
 
 
 def stop_if_disk_full(output: str, log: Path) -> None:
@@ -67,16 +83,29 @@ def stop_if_disk_full(output: str, log: Path) -> None:
         raise CannotRun(f"the disk is full, so the run proves nothing (see {log}). Free some space, then resume.")
 
 
+def _top_level_names(stack: Stack, package: str) -> set[str]:
+    folders = list(map(str, stack.folder.glob("lib/python*/site-packages")))
+    names = set()
+    for distribution in importlib.metadata.distributions(name=package, path=folders):
+        for file in distribution.files or ():
+            is_package = file.parts[1:] == ("__init__.py",)
+            is_module = len(file.parts) == 1 and file.suffix in (".py", ".so")
+            if is_package or is_module:
+                names.add(file.parts[0].partition(".")[0])
+    return names
+
+
 def _modules(stack: Stack, package: str) -> list[str]:
-    folders = [str(folder) for folder in stack.folder.glob("lib/python*/site-packages")]
-    names = {
-        file.parts[0].partition(".")[0]
-        for distribution in importlib.metadata.distributions(name=package, path=folders)
-        for file in distribution.files or ()
-        if file.parts[1:] == ("__init__.py",) or (len(file.parts) == 1 and file.suffix in (".py", ".so"))
-    }
-    own = [name for name in names if name.lower() == package.replace("-", "_")]
-    return own or sorted(name for name in names if name.isidentifier() and not name.startswith(("_", "test")))
+    """The module that is named after the package, or else all its public ones."""
+    if stack.modules:
+        return list(stack.modules)
+    namesakes, public = [], []
+    for name in sorted(_top_level_names(stack, package)):
+        if name.lower() == package.replace("-", "_"):
+            namesakes.append(name)
+        elif name.isidentifier() and not name.startswith(("_", "test")):
+            public.append(name)
+    return namesakes or public
 
 
 def import_failure(stack: Stack, package: str, log: Path) -> Seen | None:
@@ -105,10 +134,31 @@ def failure(result: Result, detail: str, stack: Stack, package: str) -> Seen:
     return Seen(result, detail, error[0].rstrip(": ") if error else "")
 
 
+def seen_as(verdict: Verdict, detail: str, symptom: str) -> Seen:
+    """Any failure is bad. The search counts one whose ``symptom`` is not the bad end's as changed."""
+    if verdict in RESULTS:
+        return Seen(RESULTS[verdict], detail)
+    return Seen(Result.BAD, detail, symptom=symptom)
+
+
 def _ending(status: int | None, timeout: float) -> str:
     if status is None:
         return f"timed out after {timeout:g} s"
     return f"exit status {status}" if status >= 0 else f"killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def command_identity(command: Sequence[str]) -> list[object]:
+    """Its words, its folder, and the contents of the scripts that it names."""
+    digests = []
+    for word in command:
+        if os.path.isfile(word) and os.access(word, os.R_OK) and os.path.getsize(word) < _LARGEST_SCRIPT:
+            digests.append(hashlib.sha256(Path(word).read_bytes()).hexdigest())
+    return [list(command), os.getcwd(), digests]
+
+
+def command_variables(stack: Stack, backend: str) -> dict[str, str]:
+    """A command sees the GPUs only on NCCL: an old CUDA build has no kernels for a new card."""
+    return activated(stack) | ({} if backend == "nccl" else HIDDEN)
 
 
 @dataclass(frozen=True)
@@ -118,12 +168,14 @@ class CommandProbe:
     command: Sequence[str]
     match: re.Pattern[str] | None
     timeout: float
+    backend: str = "auto"
 
     @property
     def identity(self) -> object:
-        files = [Path(word) for word in self.command if os.path.isfile(word) and os.access(word, os.R_OK)]
-        digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.stat().st_size < 10**7]
-        return [list(self.command), self.match and self.match.pattern, self.timeout, os.getcwd(), digests]
+        return [*command_identity(self.command), self.match and self.match.pattern, self.timeout, self.backend]
+
+    def companions(self, package: str, others: Sequence[str]) -> tuple[str, ...]:
+        return ()
 
     def unmet(self, release: Release) -> str:
         return ""
@@ -131,11 +183,10 @@ class CommandProbe:
     def run(self, stack: Stack, package: str, log: Path) -> Seen:
         if skip := import_failure(stack, package, log):
             return skip
-        variables = activated(stack)
-        if problem := self._outside(stack, variables["PATH"]):
+        if problem := runs_outside(self.command[0], stack):
             log.write_text(f"{problem}\n")
             return Seen(Result.SKIPPED, problem)
-        status = process.run(self.command, variables, log, self.timeout)
+        status = process.run(self.command, command_variables(stack, self.backend), log, self.timeout)
         output = log.read_text(errors="replace")
         if status == 0:
             return Seen(Result.GOOD)
@@ -153,19 +204,19 @@ class CommandProbe:
         error = last_error(output)
         return failure(result, f"{ending}: {error}" if error else ending, stack, package)
 
-    def _outside(self, stack: Stack, path: str) -> str:
-        """Why the command would not run in this environment. The user's own pytest would test the user's own stack."""
-        name = self.command[0]
-        if not (found := shutil.which(name, path=path)):
-            return f"{name!r} is not an executable. Check the command, or add the package that has it with --with"
-        if Path(found).absolute().parent == stack.interpreter.parent:
-            return ""
-        with open(found, "rb") as file:
-            first = file.readline(200)
-        is_python = re.fullmatch(r"python[\d.]*", Path(found).name)
-        if is_python or re.match(rb"#! ?/\S*python[\d.]*\s", first) or Path(found).parent.name == "shims":
-            return (
-                f"{found} runs another Python than the release's. Start the command with plain `python`, "
-                "or add the package that has it with --with"
-            )
+
+def runs_outside(name: str, stack: Stack) -> str:
+    """Why the command would not run in this environment. The user's own pytest would test the user's own stack."""
+    if not (found := shutil.which(name, path=activated(stack)["PATH"])):
+        return f"{name!r} is not an executable. Check the command, or add the package that has it with --with"
+    if Path(found).absolute().parent == stack.interpreter.parent:
         return ""
+    with open(found, "rb") as file:
+        first = file.readline(_LONGEST_SHEBANG)
+    is_python = re.fullmatch(r"python[\d.]*", Path(found).name)
+    if is_python or re.match(rb"#! ?/\S*python[\d.]*\s", first) or Path(found).parent.name == "shims":
+        return (
+            f"{found} runs another Python than the release's. Start the command with plain `python`, "
+            "or add the package that has it with --with"
+        )
+    return ""

@@ -6,16 +6,36 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import psutil
+from ..core.errors import CannotRun
+from ..launch.supervisor import News, ProcessTree, Stop, supervise
 
-from ..errors import CannotRun
-from ..launch.processes import alive
-
+# A command that prints this much is in a loop, and would fill the disk that the environments need.
 LOG_LIMIT = 100_000_000
+_POLL_SECONDS = 0.2  # often enough to see a child before its parent ends, and to catch a log that runs away
+
+
+class _LoggedCommand:
+    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
+        self._process, self._log = process, log
+        self._tree = ProcessTree(process.pid)
+
+    def listen(self, seconds: float) -> News:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(min(seconds, _POLL_SECONDS))
+            return News(Stop.EXITED)
+        self._tree.refresh()
+        if self._log.stat().st_size > LOG_LIMIT:
+            raise CannotRun(f"the command wrote more than {LOG_LIMIT // 10**6} MB to {self._log}. Make it print less.")
+        return News()
+
+    def kill(self) -> None:
+        self._tree.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # orphans that were too young to be seen
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
 
 def run(
@@ -32,27 +52,9 @@ def run(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-    # torchrun gives each worker a session of its own, so ending the process group is not enough.
-    descendants: set[psutil.Process] = set()
-    deadline = time.monotonic() + timeout
+    running = _LoggedCommand(process, log)
     try:
-        while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return process.wait(0.2)
-            with contextlib.suppress(psutil.Error):
-                descendants.update(psutil.Process(process.pid).children(recursive=True))
-            if time.monotonic() > deadline:
-                return None
-            if log.stat().st_size > LOG_LIMIT:
-                raise CannotRun(f"the command wrote more than {LOG_LIMIT // 10**6} MB to {log}. Make it print less.")
+        supervise(running, timeout)
+        return process.returncode
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        for descendant in descendants:
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
-        process.wait()
-        # The next run may need their port. psutil.wait_procs would sit out a zombie that no init reaps.
-        deadline = time.monotonic() + 5
-        while any(map(alive, descendants)) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        running.kill()

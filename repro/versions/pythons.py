@@ -19,6 +19,11 @@ from .index import File, Release
 from .uv_tool import Uninstallable, uv
 
 OLDEST = 7  # uv cannot drive an older Python 3
+_FAR_FUTURE = 30  # a minor version that stands for "no upper limit"
+_MOST_LISTED = 7  # no wheel is built for more Pythons than this, so a longer list has no upper limit
+
+
+Needs = Sequence[Sequence[Release]]  # for each requirement, the releases that would satisfy it
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,13 @@ class Python:
         return f"{self.version.major}.{self.version.minor}"
 
     def has_wheel(self, release: Release) -> bool:
-        return any(_fits(file, self.version) for file in release.files if file.tags)
+        return any(file.tags for file in _usable_files(release, self.version))
 
     def supports(self, release: Release) -> bool:
-        return _supports(release, self.version)
+        return bool(_usable_files(release, self.version))
+
+    def has_wheels_for(self, needs: Needs) -> bool:
+        return all(any(map(self.has_wheel, releases)) for releases in needs)
 
     def established_by(self, date: datetime.date | None) -> bool:
         """Python 3.N comes out in October of the year 2011 + N, and most packages have wheels by January."""
@@ -51,8 +59,8 @@ def _fits(file: File, version: Version) -> bool:
     return version.base_version in file.requires_python and (not file.tags or bool(file.tags & _tags(version.minor)))
 
 
-def _supports(release: Release, version: Version) -> bool:
-    return any(_fits(file, version) for file in release.files)
+def _usable_files(release: Release, version: Version) -> list[File]:
+    return [file for file in release.files if _fits(file, version)]
 
 
 @functools.cache
@@ -72,33 +80,45 @@ def installed() -> tuple[Python, ...]:
     for executable in Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/*/bin/python"):
         if re.fullmatch(r"3\.\d+\.\d+", executable.parents[1].name):
             found.append(Python(Version(executable.parents[1].name), executable.resolve()))
-    newest = {python.name: python for python in (*sorted(found, key=lambda python: python.version), ours)}
-    usable = [python for python in newest.values() if python.version.major == 3 and python.version.minor >= OLDEST]
-    return tuple(sorted(usable, key=lambda p: (abs(p.version.minor - ours.version.minor), p.version)))
+    of_minor = {}
+    for python in sorted(found, key=lambda python: python.version):
+        if python.version.major == 3 and python.version.minor >= OLDEST:
+            of_minor[python.name] = python
+    of_minor[ours.name] = ours
+    return tuple(sorted(of_minor.values(), key=lambda p: (abs(p.version.minor - ours.version.minor), p.version)))
 
 
-def candidates(needs: Sequence[Sequence[Release]], wanted: str | None) -> list[Python]:
-    """The Pythons to try, best first. Each of ``needs`` is the releases that would satisfy one requirement."""
+def _meets(version: Version, needs: Needs) -> bool:
+    usable_files = functools.partial(_usable_files, version=version)
+    return all(any(map(usable_files, releases)) for releases in needs)
+
+
+def candidates(needs: Needs, wanted: str | None) -> list[Python]:
+    """The Pythons to try, best first."""
     pythons = [python for python in installed() if wanted in (None, python.name, str(python.version))]
-    have = ", ".join(python.name for python in sorted(installed(), key=lambda python: python.version))
     if not pythons:
-        raise Uninstallable(
-            f"Python {wanted} is not installed (found: {have}). Install it, for example: uv python install {wanted}"
-        )
-    if fitting := [p for p in pythons if all(any(map(p.supports, releases)) for releases in needs)]:
-        return sorted(fitting, key=lambda p: not all(any(map(p.has_wheel, releases)) for releases in needs))
-    minors = [
-        f"3.{minor}"
-        for minor in range(OLDEST, 30)
-        if all(any(_supports(release, Version(f"3.{minor}.99")) for release in releases) for releases in needs)
-    ]
+        raise Uninstallable(f"Python {wanted} is {_not_installed(str(wanted))}")
+    fitting = [python for python in pythons if _meets(python.version, needs)]
+    if not fitting:
+        raise Uninstallable(_why_none_fits(needs, wanted))
+    return sorted(fitting, key=lambda python: not python.has_wheels_for(needs))
+
+
+def _not_installed(remedy: str) -> str:
+    have = ", ".join(python.name for python in sorted(installed(), key=lambda python: python.version))
+    return f"not installed (found: {have}). Install it, for example: uv python install {remedy}"
+
+
+def _why_none_fits(needs: Needs, wanted: str | None) -> str:
+    minors = []
+    for minor in range(OLDEST, _FAR_FUTURE):
+        last_patch = Version(f"3.{minor}.99")
+        if _meets(last_patch, needs):
+            minors.append(f"3.{minor}")
     what = " with ".join(releases[0].pin if len(releases) == 1 else releases[0].package for releases in needs)
     if not minors:
-        raise Uninstallable(f"no Python from 3.{OLDEST} on this platform can run {what}. Choose other releases.")
-    works = ", ".join(minors) if len(minors) < 8 else f"{minors[0]} or later"
+        return f"no Python from 3.{OLDEST} on this platform can run {what}. Choose other releases."
+    works = ", ".join(minors) if len(minors) <= _MOST_LISTED else f"{minors[0]} or later"
     if wanted:
-        raise Uninstallable(f"{what} needs Python {works}, not {wanted}. Choose other releases or another Python.")
-    raise Uninstallable(
-        f"{what} needs Python {works}, which is not installed (found: {have}). "
-        f"Install it, for example: uv python install {minors[0]}"
-    )
+        return f"{what} needs Python {works}, not {wanted}. Choose other releases or another Python."
+    return f"{what} needs Python {works}, which is {_not_installed(minors[0])}"

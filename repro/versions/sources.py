@@ -6,12 +6,13 @@ import configparser
 import os
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
 
-from ..errors import CannotRun
+from ..core.errors import CannotRun
 from .uv_tool import Uninstallable, cause, uv
 
 _UV_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_NO_INDEX")
@@ -49,9 +50,11 @@ def _pip_settings() -> dict[str, str]:
             raise CannotRun(f"cannot read pip's settings in {file} ({type(error).__name__}). Correct it.") from None
         for name in sections.keys() & parser.sections():
             sections[name].update(parser.items(name))
-    variables = {name[4:].lower(): value for name, value in os.environ.items() if name.startswith("PIP_")}
-    layers = (sections["global"], sections["install"], variables)
-    return {name.replace("_", "-"): value for layer in layers for name, value in layer.items() if value}
+    weakest_first = [*sections["global"].items(), *sections["install"].items()]
+    for name, value in os.environ.items():
+        if name.startswith("PIP_"):
+            weakest_first.append((name.removeprefix("PIP_").lower(), value))
+    return {name.replace("_", "-"): value for name, value in weakest_first if value}
 
 
 def _uv_settings(*flags: str, settings: dict[str, None] | None = None) -> dict[str, list[str]]:
@@ -71,6 +74,15 @@ def _url(location: str) -> str:
     return location if re.match(r"\w+:/", location) else Path(location).expanduser().absolute().as_uri()
 
 
+def _urls(locations: Iterable[str]) -> list[str]:
+    return list(map(_url, locations))
+
+
+def _may_exist(link: str) -> bool:
+    """pip passes over a folder that is not there, and uv would stop."""
+    return "://" in link or Path(link).expanduser().exists()
+
+
 def _is_on(value: str | None) -> bool:
     return (value or "").lower() in ("1", "true", "yes", "on")
 
@@ -79,7 +91,7 @@ def configured() -> Sources:
     """All the sources that either tool names. Where both name a main index, uv's counts."""
     own, pip = _uv_settings(), _pip_settings()
     built_in = _uv_settings("--no-config", settings=dict.fromkeys((*_UV_INDEX_VARIABLES, "UV_FIND_LINKS")))
-    main, extra, links = own["index-url"], own["extra-index-url"], [_url(link) for link in own["find-links"]]
+    main, extra, links = own["index-url"], own["extra-index-url"], _urls(own["find-links"])
     flags: list[str] = []
     settings: dict[str, str] = {}  # an address may hold a password, which a command line would show
     uv_chose = main != built_in["index-url"]
@@ -91,7 +103,7 @@ def configured() -> Sources:
         if not uv_chose and "index-url" in pip:
             main = [_url(pip["index-url"])]
             settings["UV_DEFAULT_INDEX"] = main[0]
-        if added := [_url(url) for url in pip.get("extra-index-url", "").split()]:
+        if added := _urls(pip.get("extra-index-url", "").split()):
             # The main index goes before them: a copy without a date would hide the same file with one.
             before = os.environ.get("UV_EXTRA_INDEX_URL", "").split()
             settings["UV_EXTRA_INDEX_URL"] = " ".join([*before, *main, *added])
@@ -99,10 +111,7 @@ def configured() -> Sources:
             strategy = "unsafe-first-match" if extra else "unsafe-best-match"
             settings["UV_INDEX_STRATEGY"] = os.environ.get("UV_INDEX_STRATEGY", strategy)
             extra = [*extra, *added]
-    # pip passes over a folder that is not there, and uv would stop.
-    if added := [
-        _url(link) for link in pip.get("find-links", "").split() if "://" in link or Path(link).expanduser().exists()
-    ]:
+    if added := _urls(filter(_may_exist, pip.get("find-links", "").split())):
         links += added
         settings["UV_FIND_LINKS"] = ",".join(links)
     certificate = os.environ.get("SSL_CERT_FILE") or pip.get("cert")

@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..cell import Word
+from packaging.version import Version
+
+from ..core.axes import Word
+
+
+def short(commit: str) -> str:
+    """Twelve digits tell apart the commits of a repository as large as Linux's."""
+    return commit[:12]
 
 
 class Result(Word):
@@ -37,12 +44,20 @@ class Purpose(Word):
 
 @dataclass(frozen=True)
 class Seen:
-    """What a probe made of one environment. ``error`` is the type of the exception, if one was seen."""
+    """What a probe made of one environment. ``error`` is the type of the exception, if one was seen.
+
+    ``symptom`` is given by a probe that tells kinds of failure apart, without knowing which is looked for.
+    """
 
     result: Result
     detail: str = ""
     error: str = ""
     mishap: Mishap | None = None
+    symptom: str = ""
+
+    def fails_like(self, bad_end: Seen) -> bool:
+        """Unless the bad end has the same mishap, this one may only be slow, or lack a dependency."""
+        return self.mishap in (None, bad_end.mishap) and self.symptom == bad_end.symptom
 
     def __str__(self) -> str:
         return f"{self.result.words} ({self.detail})" if self.detail else self.result.words
@@ -50,7 +65,10 @@ class Seen:
 
 @dataclass(frozen=True)
 class Trial:
-    """``python`` and ``packages`` are empty if no environment could be built."""
+    """``python`` and ``packages`` are empty if no environment could be built. ``kept`` are the user's own.
+
+    For a commit, ``version`` is its full hash.
+    """
 
     version: str
     date: datetime.date | None
@@ -59,10 +77,17 @@ class Trial:
     log: Path
     python: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)
+    kept: Mapping[str, str] = field(default_factory=dict)
+    subject: str | None = None  # of a commit
 
     @property
     def result(self) -> Result:
         return self.seen.result
+
+    @property
+    def name(self) -> str:
+        """For people to read."""
+        return self.version if self.subject is None else short(self.version)
 
 
 class Conclusion(Word):
@@ -93,7 +118,8 @@ class Difference:
 class Answer:
     """``good`` and ``bad`` are where the search stopped, on each side. ``conclusion`` says what they prove.
 
-    ``between`` are the candidates between them, and ``passed_over`` the yanked releases there.
+    ``broke`` says that the bad one is the newer. ``between`` are the candidates between them, the oldest first.
+    ``yanked`` and ``prereleases`` lie there too, and were no candidates.
     ``control`` is a control run whose result followed the other packages, and not the release.
     """
 
@@ -101,18 +127,37 @@ class Answer:
     conclusion: Conclusion
     good: Trial
     bad: Trial
+    broke: bool
     tried: tuple[Trial, ...]
     between: tuple[str, ...] = ()
-    passed_over: tuple[str, ...] = ()
+    yanked: tuple[str, ...] = ()
+    prereleases: tuple[str, ...] = ()
     control: Trial | None = None
+
+    @property
+    def in_order(self) -> tuple[Trial, Trial]:
+        return (self.good, self.bad) if self.broke else (self.bad, self.good)
+
+    @property
+    def of_commits(self) -> bool:
+        return self.good.subject is not None
+
+    @property
+    def passed_over(self) -> list[str]:
+        return sorted((*self.yanked, *self.prereleases), key=Version)
 
     @property
     def differences(self) -> list[Difference]:
         if not (self.good.packages and self.bad.packages):
             return []
-        good, bad = ({"python": trial.python, **trial.packages} for trial in (self.good, self.bad))
+        good = {"python": self.good.python, **self.good.packages}
+        bad = {"python": self.bad.python, **self.bad.packages}
         names = sorted((good.keys() | bad.keys()) - {self.package}, key=lambda name: (name != "python", name))
-        return [Difference(name, good.get(name), bad.get(name)) for name in names if good.get(name) != bad.get(name)]
+        differences = []
+        for name in names:
+            if good.get(name) != bad.get(name):
+                differences.append(Difference(name, good.get(name), bad.get(name)))
+        return differences
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from ..errors import CannotRun
+from ..core.errors import CannotRun
 
 TIMEOUT = 3600  # a CUDA build of torch is 3 GB
+# Of a long error, uv's opening says what failed and its end says why.
+_KEPT_START, _KEPT_END = 400, 200
 
 # These would change what is installed, or where.
 _OVERRULED = (
@@ -84,4 +86,6 @@ def cause(said: str) -> str:
     """uv's error on one line, without the progress and warnings before it."""
     error = re.search(r"^(error:|\s*\u00d7)(.*)", said, re.MULTILINE | re.DOTALL)
     text = " ".join((error.group(2) if error else said).split())
-    return f"uv says: {text[:400]} ... {text[-200:]}" if len(text) > 600 else f"uv says: {text}"
+    if len(text) > _KEPT_START + _KEPT_END:
+        text = f"{text[:_KEPT_START]} ... {text[-_KEPT_END:]}"
+    return f"uv says: {text}"

@@ -61,7 +61,8 @@ def check(ddp_repro, tmp_path):
         result = SimpleNamespace(**json.loads(path.read_text()), status=done.returncode, text=done.stdout)
         path.unlink()
         result.bugs = [finding["bug"] for finding in result.findings]
-        file, _, number = ((result.findings or [{}])[0].get("location") or "").rpartition(":")
+        result.warned, result.progress = [warning["bug"] for warning in result.warnings], done.stderr
+        file, _, number = ((result.findings or result.warnings or [{}])[0].get("location") or "").rpartition(":")
         result.line = Path(file).read_text().splitlines()[int(number) - 1] if file else ""
         return result
 

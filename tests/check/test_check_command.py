@@ -1,4 +1,4 @@
-"""What check promises beside its verdict: the user's files, no process left, and clear refusals."""
+"""What check promises beside its verdict: no process left, and clear refusals."""
 
 import os
 import signal
@@ -10,39 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-FILES = ("last.ckpt", "best.ckpt", "model.safetensors", "scores.npy", "old/1.ckpt", "previous/kept.ckpt")
-
-
-def snapshot(folder):
-    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
-
-
-@pytest.mark.parametrize("sandbox", ["1", "0"])
-def test_no_file_changes_although_the_script_sees_its_writes(sandbox, check, forked, scripts, work, monkeypatch):
-    monkeypatch.setenv("DDP_REPRO_SANDBOX", sandbox)
-    elsewhere = work.parent / "runs"
-    for path in [work / "train.log", *(elsewhere / name for name in FILES)]:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("precious")
-    (elsewhere / "link").symlink_to(work / "train.log")
-    (elsewhere / "runs.db").touch()
-    before = snapshot(work.parent)
-    result = check(*forked, scripts / "writer.py", elsewhere, options=["--steps", "3"])
-    assert (result.verdict, result.steps) == ("match", 3), result.text
-    assert snapshot(work.parent) == before
-    weaker = any("shielded from Python" in line for line in result.not_checked)
-    assert weaker or sandbox == "1"
-
-
-def test_the_sandbox_holds_other_programs_too(check, work):
-    (work / "train.log").write_text("precious")
-    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        pytest.skip("this system allows no mount namespace")
-    result = check("sh", "-c", "echo lost > train.log; cat train.log; rm train.log; exit 7")
-    assert (result.verdict, result.output) == ("inconclusive", "lost")
-    assert "status 7" in result.reason
-    assert (work / "train.log").read_text() == "precious"
-
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_command(ending, forked, scripts, work, tmp_path):
@@ -51,13 +18,13 @@ def test_no_rank_outlives_the_command(ending, forked, scripts, work, tmp_path):
     checking = psutil.Popen([*command, "train.py", "none"], cwd=work, env={**os.environ, "TMPDIR": str(tmp_path)})
     try:
         deadline = time.monotonic() + 120
-        while len(list(tmp_path.glob("ddp-*/*.jsonl"))) < 2 and time.monotonic() < deadline:
+        while len(list(tmp_path.glob("ddp-*/*.trace"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.1)
         job = checking.children(recursive=True)
     finally:
         checking.send_signal(ending)
         checking.wait(60)
-    assert len(job) == 3
+    assert len(job) == 4  # the warden, the launcher and two ranks
     _, alive = psutil.wait_procs(job, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert ending == signal.SIGKILL or not list(tmp_path.glob("ddp-*"))

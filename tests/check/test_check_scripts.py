@@ -31,7 +31,7 @@ REPORTED = {
     "sync_flag": ("mismatch", ["last-backward-unsynced"]),
     "codebook_optimizer": ("mismatch", ["backward-inside-forward"]),
     "pl_stop_request": ("hang", ["collective-mismatch"]),
-    "codebook_average": ("inconclusive", []),
+    "codebook_average": ("match", ["rank-local-buffer"]),
     "codebook_average --cured": ("match", []),
     "sharpness": ("match", []),
     "boxes": ("match", []),
@@ -49,7 +49,7 @@ def test_a_slip_is_named_with_its_line(fault, check, forked, scripts):
 def test_scripts_from_further_reports(script, check, forked, scripts):
     name, *arguments = script.split()
     result = check(*forked, scripts / "reported" / f"{name}.py", *arguments)
-    assert (result.verdict, result.bugs) == REPORTED[script], result.text
+    assert (result.verdict, result.bugs + result.warned) == REPORTED[script], result.text
 
 
 @pytest.mark.parametrize(
@@ -104,3 +104,10 @@ def test_an_errors_text_cannot_steer_the_terminal(check, forked, scripts):
     result = check(*forked, scripts / "slips.py", "raises")
     assert "\x1b" not in result.text
     assert "ValueError: bad \\x1b[2J sample" in result.text
+
+
+@pytest.mark.suites
+@pytest.mark.parametrize(("backward", "bugs"), [("plain", ["accumulation-scale"]), ("accelerator", [])])
+def test_a_backward_that_bypasses_accelerates_division_is_found(backward, bugs, check, forked, scripts):
+    result = check(*forked, scripts / "reported" / "undivided.py", backward)
+    assert (result.status, result.bugs) == (len(bugs), bugs), result.text

@@ -9,9 +9,9 @@ import time
 import psutil
 import pytest
 
-from repro.errors import BadInput
+from repro.core.errors import BadInput
+from repro.core.outcome import Ending, Verdict
 from repro.launch.launcher import Launcher
-from repro.outcome import Ending, Verdict
 
 
 def sum_of_ranks():

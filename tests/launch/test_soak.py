@@ -5,11 +5,11 @@ import tempfile
 import psutil
 import pytest
 
+from repro.core.outcome import Verdict
 from repro.launch.launcher import Launcher
-from repro.matrix import load_suite
-from repro.outcome import Verdict
-from repro.proof.prover import Prover
-from repro.proof.runner import run_cells
+from repro.matrix.prover import Prover
+from repro.matrix.runner import run_cells
+from repro.matrix.suites import load_suite
 
 
 @pytest.mark.parametrize("rounds", [[10, 20], pytest.param([324, 2676], marks=pytest.mark.soak)], ids=["30", "3000"])

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from repro import catalogue, cli, reproductions
-from repro.outcome import Verdict
-from repro.reproduce import reproduce, requirements
+from repro.core.outcome import Verdict
+from repro.matrix.reproduce import reproduce, requirements
 from repro.versions.environments import stack
 
 ASSERT = "crash: .*expect_autograd_hooks_ INTERNAL ASSERT FAILED"
@@ -18,6 +18,7 @@ TWICE = "crash: .*Expected to mark a variable ready only once"
 UNFINISHED = "crash: .*Expected to have finished reduction in the prior iteration"
 REWORDED = "crash: .*LightningModule has parameters that were not used"
 CHANGED = "crash: .*training graph has changed"
+SCALED = "mismatch: gradients differ from one device from optimizer step 1"
 MATCH = "match"
 
 # Written out here, so that a wrong prediction in a script or in the catalogue cannot pass by agreeing with itself.
@@ -46,6 +47,7 @@ TODAY = {
     },
     "static-graph-changed": {"layer-joins": CHANGED, "layer-leaves": CHANGED},
     "static-graph-manual-unsynced": {"report": MATCH, "automatic": MATCH, "no-static-graph": MATCH},
+    "trainer-loss-scale": {"report": SCALED, "no-accumulation": SCALED, "no-loss-kwargs": MATCH},
     "unused-parameters": {
         "torch": UNFINISHED,
         "lightning": REWORDED,
@@ -66,7 +68,7 @@ ORIGINALLY = {
     },
     "static-graph-manual-unsynced": {"report": "mismatch: ranks hold different gradients from optimizer step 1"},
 }
-WITH_ORIGINAL = [bug_id for bug_id in TODAY if bug_id != "static-graph-changed"]
+WITH_ORIGINAL = [bug_id for bug_id in TODAY if bug_id not in ("static-graph-changed", "trainer-loss-scale")]
 
 
 def each(bug_ids, scope=None):
@@ -80,7 +82,7 @@ def assert_seen(seen, wanted):
 
 
 def verdicts(found):
-    return {trial.variant.name: f"{trial.attempt.verdict}: {trial.attempt.reason}" for trial in found.trials}
+    return {outcome.variant.name: f"{outcome.attempt.verdict}: {outcome.attempt.reason}" for outcome in found.outcomes}
 
 
 @contextlib.contextmanager
@@ -110,8 +112,8 @@ def test_the_table_covers_every_reproduction():
 def test_fails_as_reported(launcher, bug_id):
     found = reproduce(catalogue.find(bug_id), launcher=launcher)
     assert_seen(verdicts(found), TODAY[bug_id])
-    assert found.bug == (bug_id if found.attempt.verdict is Verdict.CRASH else None)
-    warned = [trial.variant.name for trial in found.trials if trial.warned]
+    assert found.bug == (bug_id if found.attempt.verdict in (Verdict.CRASH, Verdict.MISMATCH) else None)
+    warned = [outcome.variant.name for outcome in found.outcomes if outcome.warned]
     assert warned == (["find-unused"] if bug_id == "multi-optimizer-unused-parameters" else [])
     assert found.as_expected
 
@@ -120,7 +122,7 @@ def test_fails_as_reported(launcher, bug_id):
 def test_matches_one_device_once_fixed(launcher, bug_id):
     found = reproduce(catalogue.find(bug_id), fix=True, launcher=launcher)
     assert_seen(verdicts(found), dict.fromkeys(TODAY[bug_id], MATCH))
-    assert not any(trial.warned for trial in found.trials)
+    assert not any(outcome.warned for outcome in found.outcomes)
     assert found.as_expected
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from repro import catalogue, cli, fixes, reproduce, reproductions
-from repro.outcome import Environment, Verdict
+from repro import catalogue, cli, fixes, reproductions
+from repro.core.outcome import Environment, Origin, Verdict
+from repro.matrix import reproduce
 from repro.report.bugs_page import page
 
 STASHING = "weight-stashing-inplace"
@@ -50,6 +51,34 @@ def test_run_shows_every_variant_and_writes_the_first_at_the_top(command):
     assert result["variants"][1]["max_error"] > 0.1
 
 
+def as_if_upstream_had_fixed_it(self, folder, train=reproduce.VariantExperiment.train):
+    return train(type(self)(self.launcher, self._script, self._variant, [STASHING], 120), folder)
+
+
+def test_run_advises_no_fix_where_the_bug_is_gone(command, monkeypatch):
+    monkeypatch.setattr(reproduce.VariantExperiment, "train", as_if_upstream_had_fixed_it)
+    _, output, result = command("run", STASHING)
+    assert (result["verdict"], "The bug is gone" in output, "--fix" in output) == ("match", True, False)
+
+
+@pytest.mark.parametrize("gone", [True, False])
+def test_a_fix_is_offered_on_a_patched_stack_only_if_the_bug_is_still_there(command, launcher, monkeypatch, gone):
+    patched = dataclasses.replace(launcher.environment, origins=(Origin("torch", commit="0" * 40),))
+    monkeypatch.setattr(type(launcher), "environment", patched)
+    if gone:
+        monkeypatch.setattr(reproduce.VariantExperiment, "train", as_if_upstream_had_fixed_it)
+    status, output, _ = command("run", STASHING, "--fix")
+    assert (status, "proves no cure" in output, "To copy the" in output) == (0, gone, not gone)
+
+
+def test_a_fix_on_a_release_without_the_bug_claims_no_cure(command, launcher):
+    bug = catalogue.find("static-graph-manual-unsynced")
+    if not launcher.environment.lightning or bug.affects(launcher.environment):
+        pytest.skip("needs Lightning 2.6")
+    status, output, _ = command("run", bug.id, "--fix")
+    assert (status, "proves no cure" in output, "To copy the" in output, "unfixed" in output) == (0, True, False, False)
+
+
 def test_run_with_the_fix_matches(command):
     status, output, result = command("run", "static-graph-changed", "--fix")
     assert (status, result["verdict"], result["bug"], result["error"]) == (0, "match", None, None)
@@ -82,7 +111,7 @@ def test_a_crash_on_a_release_that_should_be_sound_is_a_surprise(command, recata
 def test_a_fix_that_leaves_the_misleading_warning_is_a_surprise(launcher):
     script = reproductions.script("multi-optimizer-unused-parameters")
     # The other fix turns the same flag on, so the gradients are right.
-    trial = reproduce._try(launcher, script, script.variants[0], ("unused-parameters",), 120)
+    trial = reproduce.VariantExperiment(launcher, script, script.variants[0], ("unused-parameters",), 120).outcome()
     assert (trial.attempt.verdict, trial.surprise) == (Verdict.MATCH, "the misleading warning is still printed")
 
 

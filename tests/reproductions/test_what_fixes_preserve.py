@@ -4,8 +4,9 @@ import copy
 
 import pytest
 
-from repro import fixes, reproduce, reproductions
-from repro.outcome import Verdict
+from repro import fixes, reproductions
+from repro.core.outcome import Verdict
+from repro.matrix import reproduce
 
 STASHING = "weight-stashing-inplace"
 
@@ -43,6 +44,29 @@ def weights_without_lightnings_own_cure(fixed):
 def test_the_static_graph_manual_fix_does_the_work_of_lightnings_own(spawn, fixed):
     first, second = spawn(weights_without_lightnings_own_cure, fixed)
     assert (first == second) is fixed
+
+
+def weights_with_a_strategy_of_ones_own():
+    import torch
+
+    from repro.launch.inside.rank import seat
+    from repro.reproductions import static_graph_manual_unsynced as script
+
+    class OwnStrategy(script.pl.strategies.DDPStrategy):
+        def post_backward(self, closure_loss):
+            pass
+
+    del script.pl.strategies.DDPStrategy.post_backward
+    fixes.apply("static-graph-manual-unsynced")
+    script.pl.strategies.DDPStrategy = OwnStrategy
+    model = script.build(seat().rank)
+    script.train(model, "report", seat().rank, torch.device(seat().device))
+    return model[0].weight.tolist()
+
+
+def test_the_static_graph_manual_fix_outlasts_a_subclass_of_the_strategy(spawn):
+    first, second = spawn(weights_with_a_strategy_of_ones_own)
+    assert first == second
 
 
 def refusal_of_the_bagua_fix():
@@ -193,5 +217,5 @@ def test_the_stashing_fix_lets_a_training_step_update_its_own_parameter(spawn):
 def test_the_stashing_fix_is_harmless_to_ddp_and_lightning(launcher, bug_id, name, others):
     script = reproductions.script(bug_id)
     (variant,) = (variant for variant in script.variants if variant.name == name)
-    attempt = reproduce._try(launcher, script, variant, (STASHING, *others), 120).attempt
+    attempt = reproduce.VariantExperiment(launcher, script, variant, (STASHING, *others), 120).outcome().attempt
     assert attempt.verdict is Verdict.MATCH, attempt.reason

@@ -10,6 +10,7 @@ import zipfile
 from dataclasses import dataclass
 
 import pytest
+from toy_releases import CODE, TEST
 
 from repro import cli
 from repro.versions.cache import Cache
@@ -144,5 +145,26 @@ def command(tmp_path, capsys):
             status = usage.code
         out, err = (" ".join(text.split()) for text in capsys.readouterr())
         return Ran(status, out, err, json.loads(result.read_text()) if result.exists() else {})
+
+    return run
+
+
+@pytest.fixture
+def publish(index):
+    """Publishes toy 1.0, 1.1, ..., a month apart, one for each letter of CODE or each piece of code."""
+
+    def run(releases, **wheel):
+        return [
+            index.publish("toy", f"1.{minor}", CODE.get(code, code), date=f"2025-{minor + 1:02}-01", **wheel)
+            for minor, code in enumerate(releases)
+        ]
+
+    return run
+
+
+@pytest.fixture
+def search(command):
+    def run(good, bad, *options, test=TEST):
+        return command("bisect", "toy", "--good", good, "--bad", bad, "--confirm", 1, *options, *test)
 
     return run

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.tags import platform_tags
 
-from repro.errors import BadInput, CannotRun
+from repro.core.errors import BadInput, CannotRun
 from repro.versions import cache, pythons
 from repro.versions.environments import stack
 from repro.versions.index import Index

@@ -12,10 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from repro import catalogue, reproductions
-from repro.errors import CannotRun
-from repro.outcome import Attempt, Verdict
+from repro.core.errors import CannotRun
+from repro.core.outcome import Attempt, Verdict
+from repro.matrix import bug_probe
 from repro.report.history import MARKS
-from repro.versions import bug_probe, history
+from repro.versions import history
 from repro.versions.trial import Result
 
 BUG = "weight-stashing-inplace"  # from torch 1.5
@@ -148,7 +149,7 @@ def documented():
         yield from ((package, version, bug, mark) for bug, *marks in rows for version, mark in zip(versions, marks))
 
 
-def test_the_catalogues_ranges_agree_with_the_tables_in_the_docs():
+def test_the_catalogues_ranges_agree_with_the_table_in_the_docs():
     cells = list(documented())
     assert len({version for package, version, _, _ in cells if package == "torch"}) >= 8
     assert {bug.id for bug in history.known_for("torch")} <= {bug for _, _, bug, _ in cells}
@@ -166,6 +167,10 @@ def test_the_catalogues_ranges_agree_with_the_tables_in_the_docs():
         ("torch --good 1.4.0 --bad 1.11.0 --bug weight-stashing-inplace", ("boundary", "1.4.0", "1.5.0")),
         (
             "lightning --bad 2.5.0 --good 2.6.6 --bug static-graph-manual-unsynced --with torch==2.13.0",
+            ("boundary", "2.6.0", "2.5.6"),
+        ),
+        (
+            "lightning --bad 2.5.0 --good 2.6.6 --keep torch --only static_graph=true optimization=manual",
             ("boundary", "2.6.0", "2.5.6"),
         ),
         (

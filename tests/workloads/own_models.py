@@ -60,6 +60,30 @@ def with_a_spare_head():
     return model, pairs(), mse
 
 
+def never_cast():
+    def loss(model, batch):
+        with torch.autocast(batch[0].device.type, enabled=False):
+            return mse(model, batch)
+
+    return around(nn.Tanh()), pairs(), loss
+
+
+def with_its_own_optimizer():
+    model = around(nn.Tanh())
+    groups = [{"params": model[0].parameters(), "lr": 0.5}, {"params": model[3].parameters()}]
+    return model, pairs(), mse, torch.optim.Adagrad(groups, lr=0.01)
+
+
+def with_an_optimizer_of_another_model():
+    return around(nn.Tanh()), pairs(), mse, torch.optim.SGD(around(nn.Tanh()).parameters(), lr=0.1)
+
+
+def large():
+    """Just too large to be recorded whole."""
+    model = nn.Sequential(nn.Linear(8, 2000), nn.Tanh(), nn.Linear(2000, 2000), nn.Tanh(), nn.Linear(2000, 2))
+    return model, pairs(), mse, torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9, weight_decay=0.01)
+
+
 def noisy():
     return around(Layer(lambda layer, x: x + torch.randn_like(x))), pairs(), mse
 

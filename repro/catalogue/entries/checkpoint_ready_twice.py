@@ -1,11 +1,11 @@
-from ...cell import Cell, Checkpointing, Traits
-from ...outcome import Environment, Verdict
+from ...core.cell import Cell, Checkpointing, Traits
+from ...core.outcome import Environment, Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     twice = traits.checkpoints_a_parameter_twice or cell.find_unused_parameters
-    return cell.checkpointing is Checkpointing.REENTRANT and twice and not cell.static_graph
+    return cell.uses_reducer and cell.checkpointing is Checkpointing.REENTRANT and twice and not cell.static_graph
 
 
 BUG = Bug(
@@ -21,10 +21,16 @@ BUG = Bug(
     "(static-graph-accumulation).",
     links=("https://github.com/ecmwf/WeatherGenerator/issues/1964",),
     affected=(Affected("torch"),),
-    signatures=(r"Expected to mark a variable ready only once", r"has been marked as ready twice"),
+    signatures=(
+        r"Expected to mark a variable ready only once",
+        r"has been marked as ready twice",
+        r"as the workaround for checkpoint-ready-twice does",
+    ),
     fix=Fix(
-        summary="checkpoints without reentrance; blocks are still recomputed",
-        cost="Needs torch 1.11. The forward pass keeps its autograd graph, though not its activations.",
+        setting="use_reentrant=False",
+        summary="blocks are still recomputed",
+        cost="Needs torch 1.11. The forward pass keeps its autograd graph, and a block's activations "
+        "until that block returns.",
         overrides=lambda cell: (
             {"checkpointing": Checkpointing.NON_REENTRANT} if cell.checkpointing is Checkpointing.REENTRANT else {}
         ),

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Bug
 from . import collective_mismatch
 
@@ -12,5 +12,9 @@ BUG = Bug(
     advice="Evaluate with the inner module, model.module(x), or evaluate on every rank.",
     links=("https://github.com/pytorch/pytorch/issues/54059",),
     signatures=collective_mismatch.BUG.signatures,
-    clues=(r"_sync_(module_)?buffers", r"_broadcast_coalesced|OpType=BROADCAST"),
+    clues=(
+        r"_sync_(module_)?buffers",
+        # Where both ranks are in a broadcast, neither is alone in it.
+        r"(?m)_broadcast_coalesced|^(?!.*OpType=BROADCAST.*but Rank.*OpType=BROADCAST).*OpType=BROADCAST",
+    ),
 )

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 from . import unused_parameters
 
@@ -20,15 +20,17 @@ BUG = Bug(
     signatures=unused_parameters.BUG.signatures,
     clues=(r"manual_backward", r"toggle_optimizer"),
     fix=Fix(
-        summary="searches for unused parameters in each backward, without the false warning",
-        cost="A walk of the autograd graph and one small all-reduce in each synced backward, which still sends the "
-        "buckets of the whole model.",
+        setting="find_unused_parameters=True",
+        summary="DDP searches for unused parameters in each backward, without the false warning",
+        cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
+        "backward, which still sends the buckets of the whole model.",
         overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
     ),
     original=OriginalStack("3.10", ("torch==2.1.0", "pytorch-lightning==2.1.0"), "2023-10-31"),
     onset=Onset.NEXT_FORWARD,
     strikes=lambda cell, traits, stack: (
-        traits.leaves_parameters_unused
+        cell.uses_reducer
+        and traits.leaves_parameters_unused
         and traits.backwards > 1
         and not (cell.find_unused_parameters or cell.static_graph)
     ),

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Bug
 
 BUG = Bug(

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 BUG = Bug(
@@ -24,10 +24,10 @@ BUG = Bug(
         r"training graph has changed in this iteration, e.g., one parameter is unused in first iteration",
     ),
     fix=Fix(
-        summary="syncs the warm-up micro-batch; static_graph stays on",
-        cost="One more gradient all-reduce in the whole run (two up to torch 2.0.1).",
+        summary="learns the graph in the first synced backward; static_graph stays on",
+        cost="A Python hook for each parameter in each backward. No gradient is reduced under no_sync.",
     ),
     original=OriginalStack("3.9", ("torch==2.0.1", "lightning==2.0.2", "transformers==4.30.2"), "2023-07-14"),
     onset=Onset.END_OF_FIRST_BACKWARD,
-    strikes=lambda cell, traits, stack: cell.static_graph and cell.skips_sync,
+    strikes=lambda cell, traits, stack: cell.uses_reducer and cell.static_graph and cell.skips_sync,
 )

@@ -1,5 +1,16 @@
-from ...outcome import Verdict
+from ...core.cell import Cell, Framework, Optimization, Traits
+from ...core.outcome import Environment, Verdict
 from ..entry import Affected, Bug, Fix, Onset
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    if cell.uses_reducer:
+        return cell.static_graph and traits.graph_changes
+    # Lightning's manual_backward arms the usual reducer beside the Python one. It then minds only a graph that grows.
+    armed = cell.framework is Framework.LIGHTNING and cell.optimization is not Optimization.AUTOMATIC
+    grows = traits.unfreezes_parameters or (traits.graph_changes and traits.backwards == 1)
+    return cell.static_graph and armed and not cell.skips_sync and grows
+
 
 BUG = Bug(
     id="static-graph-changed",
@@ -19,11 +30,13 @@ BUG = Bug(
     ),
     clues=(r"[Yy]our training graph has changed", r"static_graph\W{1,3}True"),
     fix=Fix(
-        summary="replaces static_graph with find_unused_parameters",
-        cost="Gives up static_graph, for a walk of the autograd graph and one small all-reduce in each synced "
-        "backward. Reentrant checkpointing then needs the fix for checkpoint-ready-twice too.",
+        setting="find_unused_parameters=True in place of static_graph=True",
+        summary="DDP searches for unused parameters in each backward",
+        cost="Gives up static_graph, for two walks of the autograd graph and one small all-reduce in each synced "
+        "backward. A block in two reentrant checkpoints then needs the workaround for checkpoint-ready-twice too.",
         overrides=lambda cell: {"static_graph": False, "find_unused_parameters": True} if cell.static_graph else {},
+        refuses=lambda cell: not cell.uses_reducer,
     ),
     onset=Onset.NEXT_FORWARD,
-    strikes=lambda cell, traits, stack: cell.static_graph and traits.graph_changes,
+    strikes=_strikes,
 )

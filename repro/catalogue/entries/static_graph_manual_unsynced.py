@@ -1,5 +1,5 @@
-from ...cell import Cell, Framework, Optimization, Traits
-from ...outcome import Environment, Verdict
+from ...core.cell import Cell, Framework, Optimization, Traits
+from ...core.outcome import Environment, Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 
@@ -7,7 +7,7 @@ def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     manual = cell.framework is Framework.LIGHTNING and cell.optimization is not Optimization.AUTOMATIC
     # Up to torch 2.0.1 the second forward ends the first iteration, and its sync makes up for the first.
     made_up = Affected("torch", "<2.1").covers(stack.torch) and cell.accumulate_grad_batches > 1
-    return cell.static_graph and manual and (traits.leaves_parameters_unused or not made_up)
+    return cell.uses_reducer and cell.static_graph and manual and (traits.leaves_parameters_unused or not made_up)
 
 
 BUG = Bug(
@@ -27,7 +27,7 @@ BUG = Bug(
     affected=(Affected("lightning", "<2.6"), Affected("pytorch-lightning", "<2.6")),
     fix=Fix(
         summary="ends the reducer's first iteration after the first manual backward",
-        cost="None. It changes nothing from Lightning 2.6.",
+        cost="None. From Lightning 2.6 it only refuses a first backward under no_sync.",
     ),
     original=OriginalStack(
         "3.12",

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 BUG = Bug(
@@ -19,9 +19,10 @@ BUG = Bug(
         r"LightningModule has parameters that were not used in producing the loss",
     ),
     fix=Fix(
-        summary="turns find_unused_parameters on",
-        cost="A walk of the autograd graph and one small all-reduce in each synced backward. Reentrant "
-        "checkpointing then needs the fix for checkpoint-ready-twice too.",
+        setting="find_unused_parameters=True",
+        summary="DDP searches for unused parameters in each backward",
+        cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
+        "backward. A block in two reentrant checkpoints needs the workaround for checkpoint-ready-twice too.",
         overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
     ),
     original=OriginalStack(
@@ -33,7 +34,8 @@ BUG = Bug(
     ),
     onset=Onset.NEXT_FORWARD,
     strikes=lambda cell, traits, stack: (
-        traits.leaves_parameters_unused
+        cell.uses_reducer
+        and traits.leaves_parameters_unused
         and traits.backwards == 1
         and not (cell.find_unused_parameters or cell.static_graph)
     ),

@@ -1,4 +1,4 @@
-from ...outcome import Verdict
+from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 BUG = Bug(
@@ -17,8 +17,8 @@ BUG = Bug(
     signatures=(r"variables needed for gradient computation has been modified by an inplace operation",),
     clues=(r"weight_stash", r"pipelin", r"output 0 of (TBackward|AsStrided)"),
     fix=Fix(
-        summary="runs each layer's forward on its own copy of the weights; the version check stays on",
-        cost="A copy of the weights for each forward in flight, and two passes over them in each forward.",
+        summary="gives autograd a copy of each weight that it saves; activations keep their version check",
+        cost="A copy of a weight, input or mask each time that it is saved, kept until that backward.",
     ),
     original=OriginalStack(
         "3.8",

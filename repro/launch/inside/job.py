@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -39,6 +39,10 @@ class Job:
 
     ``call`` is the pickled function and arguments. Without ``group`` there is no process group.
     ``modules`` are test modules by path, which the rank loads with pytest's assertion rewriting.
+    ``defaults`` are environment variables that the user's own override.
+
+    On NCCL, a ``small`` job shares GPUs with other jobs, and in a ``crowded`` one several torchrun agents place
+    ranks on one GPU. On gloo, the GPUs are hidden unless the job ``sees_gpus``.
     """
 
     call: bytes
@@ -48,6 +52,10 @@ class Job:
     group: bool = True
     modules: tuple[tuple[str, str], ...] = ()
     store: Store | None = None
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    small: bool = False
+    crowded: bool = False
+    sees_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,10 @@ class RankFiles:
     @property
     def result(self) -> Path:
         return self.folder / f"{self.rank}.result"
+
+    @property
+    def collectives(self) -> Path:
+        return self.folder / f"{self.rank}.collectives"
 
     @property
     def stack(self) -> Path:

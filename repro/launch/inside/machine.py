@@ -6,9 +6,30 @@ import os
 import platform
 import sys
 import threading
-from importlib import metadata
+from dataclasses import dataclass
 
-from ...outcome import Environment
+from ...core.outcome import Environment
+from .origins import identify
+from .rank import seat
+
+_USUAL_MEMORY = 16 * 2**30
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU as torch sees it. Before torch 2.5 it has no ``uuid``."""
+
+    name: str
+    uuid: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Cards:
+    """The visible GPUs that NCCL can use, or why there is none."""
+
+    usable: tuple[Card, ...] = ()
+    why_none: str = ""
 
 
 def fork_hazard() -> str:
@@ -29,25 +50,57 @@ def fork_hazard() -> str:
     return ""
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def describe() -> tuple[Environment, list[tuple[str, str]]]:
-    """The stack, and the name and UUID of each visible GPU that NCCL can use."""
+def describe_stack() -> Environment:
     import torch
     import torch.distributed as dist
 
     if not dist.is_available():
         raise RuntimeError(f"torch {torch.__version__} was built without torch.distributed")
-    count = torch.cuda.device_count() if torch.cuda.is_available() and dist.is_nccl_available() else 0
-    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
-    versions = map(_version, ("lightning", "pytorch-lightning", "transformers", "accelerate"))
-    lightning, pytorch_lightning, transformers, accelerate = versions
-    stack = Environment(
-        str(torch.__version__), lightning, pytorch_lightning, transformers, accelerate, platform.python_version()
-    )
-    return stack, [(gpu.name, str(getattr(gpu, "uuid", ""))) for gpu in gpus]
+    found = list(map(identify, ("torch", "lightning", "pytorch-lightning", "transformers", "accelerate")))
+    _, lightning, pytorch_lightning, transformers, accelerate = (package.version for package in found)
+    origins = tuple(package.origin for package in found if package.origin)
+    frameworks = lightning, pytorch_lightning, transformers, accelerate
+    return Environment(str(torch.__version__), *frameworks, platform.python_version(), origins=origins)
+
+
+def find_cards() -> Cards:
+    import torch
+
+    if not torch.cuda.is_available():
+        return Cards(why_none=_why_no_cuda())
+    if not torch.distributed.is_nccl_available():
+        return Cards(why_none=f"torch {torch.__version__} was built without NCCL. Install a build that has it.")
+    cards = []
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        cards.append(Card(card.name, str(getattr(card, "uuid", "")), getattr(card, "total_memory", _USUAL_MEMORY)))
+    return Cards(tuple(cards))
+
+
+def _why_no_cuda() -> str:
+    import torch
+
+    if not (torch.version.cuda or getattr(torch.version, "hip", None)):
+        return f"torch {torch.__version__} is a CPU build. Install a CUDA build."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+    try:
+        torch.cuda.init()  # is_available() swallows the driver's reason
+    except Exception as error:
+        return f"{error}{setting}"
+    return f"torch counts no device{setting}. Check that nvidia-smi lists one."
+
+
+def exercise() -> int:
+    """Run a kernel and an all-reduce, and check the sum. Returns the GPU's free memory, or 0 on gloo."""
+    import torch
+    import torch.distributed as dist
+
+    world = dist.get_world_size()
+    ones = torch.ones(2, 2, device=seat().device)
+    total = ones @ ones * (seat().rank + 1)
+    dist.all_reduce(total)
+    seen, wanted = float(total[0, 0]), world * (world + 1)
+    if seen != wanted:
+        raise RuntimeError(f"an all-reduce that should give {wanted} gave {seen:g}")
+    return int(torch.cuda.mem_get_info()[0]) if seat().job.backend == "nccl" else 0

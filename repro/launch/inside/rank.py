@@ -12,14 +12,17 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from . import rehearsal
 from .job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat, Store
 
+_PUBLISH_SECONDS = 0.5  # far below any timeout
 _seat: Seat | None = None
 # If DDP's reducer holds the last reference to a gloo group, freeing it can deadlock on the GIL.
 _groups: list[Any] = []
@@ -66,9 +69,18 @@ def _adopt_environment(files: RankFiles) -> None:
         sys.modules["numpy.random"].seed()
 
 
+def _forget_device_count() -> None:
+    """An import in the server may have counted the GPUs before this rank's were narrowed (pytorch issue 95073)."""
+    import torch
+
+    if hasattr(torch.cuda.device_count, "cache_clear"):  # up to torch 2.3
+        torch.cuda.device_count.cache_clear()
+
+
 def _prepare_torch() -> None:
     import torch
 
+    _forget_device_count()
     torch.default_generator.seed()  # or every fork would draw the same numbers
     threads = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
@@ -77,7 +89,10 @@ def _prepare_torch() -> None:
     if seat().device != "cpu":
         torch.cuda.set_device(seat().device)
         # TF32 keeps ten bits of mantissa, far below what parity needs.
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch._C._set_cudnn_allow_tf32(False)  # torch's own test modules freeze the public flag
+    elif rehearsal.wanted():
+        rehearsal.move_backward_to_a_worker_thread()
 
 
 def _join_group(files: RankFiles) -> None:
@@ -93,6 +108,27 @@ def _join_group(files: RankFiles) -> None:
         job.backend, store=store, rank=seat().rank, world_size=job.world_size, timeout=timedelta(seconds=patience)
     )
     _groups.append(dist.group.WORLD)
+    if job.backend == "nccl":
+        threading.Thread(target=_publish_collectives, args=(files.collectives,), daemon=True).start()
+
+
+def collectives_begun() -> int | None:
+    """By the default group. The counter is private, and not every backend keeps it."""
+    import torch.distributed as dist
+
+    try:
+        return int(dist.group.WORLD._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+def _publish_collectives(path: Path) -> None:
+    """NCCL's calls return at once, so no stack shows who waits. The rank that has begun fewest keeps the others."""
+    while True:
+        time.sleep(_PUBLISH_SECONDS)
+        if (count := collectives_begun()) is not None:
+            with contextlib.suppress(OSError), path.open("a") as file:
+                print(count, file=file)
 
 
 def _dumps(value: object) -> bytes:

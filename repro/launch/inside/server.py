@@ -78,12 +78,16 @@ class Server:
         fds.frombytes(extras[0][2])
         request = json.loads(data)
         if "preload" in request:
-            self.preload(request["preload"], fds[0])
+            self.preload(fds[0])
         else:
             self.fork(request["folder"], request["rank"], *fds)
         return True
 
-    def preload(self, modules: list[str], reply: int) -> None:
+    def preload(self, reply: int) -> None:
+        with open(reply, "rb", closefd=False) as request:
+            os.set_blocking(reply, True)
+            modules, path = json.loads(request.readline())
+        sys.path += [entry for entry in path if entry not in sys.path]
         errors = {}
         gc.disable()
         for name in modules:

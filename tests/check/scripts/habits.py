@@ -178,7 +178,7 @@ def joined():
 def inner_loop():
     """Adversarial inputs from an optimizer of their own, on a compiled model in bfloat16."""
     model = DDP(nn.Linear(8, 4).bfloat16())
-    compiled = torch.compile(model)
+    compiled = torch.compile(model, backend="aot_eager")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for x, y in batches():
         x, y = x.bfloat16(), y.bfloat16()

@@ -1,0 +1,33 @@
+from ...core.cell import Cell, Optimizer, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Fix, Onset
+from . import collective_mismatch
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    several = cell.accumulate_grad_batches > 1 or traits.backwards > 1
+    return cell.joins and cell.optimizer is Optimizer.ZERO and several
+
+
+BUG = Bug(
+    id="join-zero-accumulation",
+    title="Join with ZeRO hangs when a step has several forwards",
+    symptom=Verdict.HANG,
+    cause="Join runs every hook once for each forward of the ranks that still train. ZeRO's hook steps, which "
+    "broadcasts the shards, while those ranks step only once a window.",
+    trigger="Join([ddp, zero]) with gradient accumulation, several losses or several optimizers, once a rank has run "
+    "out of inputs.",
+    advice="Give every rank the same number of steps, or use an optimizer that is not sharded.",
+    affected=(Affected("torch", ">=1.11"),),
+    or_else=(Verdict.CRASH,),
+    signatures=collective_mismatch.BUG.signatures,
+    clues=(r"zero_redundancy_optimizer\.py.*in main_hook",),
+    onset=Onset.NEXT_FORWARD,
+    fix=Fix(
+        "a rank that has joined steps when the others do, on the gradients and settings that one of them hands over",
+        "A small all-reduce for each forward and step, and a broadcast of the shards of the ranks that have joined.",
+        releases=">=2.1",
+    ),
+    example="uneven_inputs=join accumulate_grad_batches=2 optimizer=zero",
+    strikes=_strikes,
+)

@@ -1,0 +1,27 @@
+from ...core.cell import Cell, Optimizer, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Fix
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.joins and cell.optimizer is Optimizer.ZERO
+
+
+BUG = Bug(
+    id="join-zero-stale-shard",
+    title="under Join, a rank that has run out steps its ZeRO shard on an old gradient",
+    symptom=Verdict.MISMATCH,
+    cause="A rank that has joined takes part in the all-reduce and throws the result away. ZeRO's join hook then steps "
+    "that rank's shard with whatever .grad is left there, and broadcasts it. So those parameters stop training, "
+    "or get one stale gradient again and again. torch's tutorial shows this very combination.",
+    trigger="Join([ddp, zero]) with a ZeroRedundancyOptimizer, once a rank has run out of inputs.",
+    advice="Give every rank the same number of steps, or use an optimizer that is not sharded.",
+    affected=(Affected("torch", ">=1.11"),),
+    fix=Fix(
+        "a rank that has joined steps when the others do, on the gradients and settings that one of them hands over",
+        "A small all-reduce for each forward and step, and a broadcast of the shards of the ranks that have joined.",
+        releases=">=2.1",
+    ),
+    example="uneven_inputs=join optimizer=zero",
+    strikes=_strikes,
+)

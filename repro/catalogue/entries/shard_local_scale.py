@@ -1,0 +1,14 @@
+from ...core.outcome import Verdict
+from ..entry import Bug
+
+BUG = Bug(
+    id="shard-local-scale",
+    title="each rank scales its shard of the gradient by a number of its own",
+    symptom=Verdict.MISMATCH,
+    cause="Under FSDP a rank holds a slice of every gradient. Scaling the slices differently turns the whole gradient, "
+    "and no rank notices, because none has a copy of another's slice.",
+    trigger="Clipping by the norm of grad.to_local(), or dividing by a rank's own count after the backward.",
+    advice="Clip with torch.nn.utils.clip_grad_norm_ on the sharded parameters, or all-reduce the squared norm over "
+    "the ranks of one copy. All-reduce any count that you divide by.",
+    links=("https://github.com/pytorch/pytorch/issues/72548",),
+)

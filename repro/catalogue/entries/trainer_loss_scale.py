@@ -1,0 +1,27 @@
+from ...core.cell import Cell, Framework, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Fix
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.framework is Framework.HF_TRAINER and traits.takes_loss_kwargs
+
+
+BUG = Bug(
+    id="trainer-loss-scale",
+    title="the HF Trainer multiplies a stock model's gradients by the processes and the accumulation steps",
+    symptom=Verdict.MISMATCH,
+    cause="The Trainer takes **kwargs in a model's forward to mean that its loss is divided by num_items_in_batch. It "
+    "then does not divide by the accumulation steps, and multiplies by the processes. Gradients, their clipping and "
+    "the logged loss are all off by that factor.",
+    trigger="A model whose loss is a plain mean, as most classification, masked-LM and encoder-decoder heads' are, on "
+    "several processes or with accumulation. The causal LMs use the count, and are not affected.",
+    advice="Set model.accepts_loss_kwargs = False before you build the Trainer.",
+    links=("https://github.com/huggingface/transformers/pull/34191",),
+    affected=(Affected("transformers", ">=5"),),
+    fix=Fix(
+        summary="measures whether the loss uses num_items_in_batch, and tells the Trainer where it does not",
+        cost="Two more forwards, without gradients, before the first step.",
+    ),
+    strikes=_strikes,
+)

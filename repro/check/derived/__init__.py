@@ -1,0 +1,1 @@
+"""What several rules ask of the evidence. A function under ``@derived`` is computed once for a run."""

@@ -1,0 +1,26 @@
+"""What the catalogue makes of an error."""
+
+from __future__ import annotations
+
+import re
+
+from ... import catalogue
+from ...catalogue import Bug
+from ...core.events.backward import BackwardRan
+from ...core.events.process import Error
+from ...core.text import shortened
+from ..evidence import Evidence
+from .unused import UNUSED_BUGS, unused_parameter_bug
+
+_LONGEST_SENTENCE = 400  # five lines of a terminal
+
+
+def identify(error: Error, evidence: Evidence, clue: str = "") -> Bug | None:
+    bugs = catalogue.candidates(error.text, error.place.text + clue)
+    if bugs and bugs[0] in UNUSED_BUGS and evidence.of(BackwardRan):
+        return unused_parameter_bug(evidence)
+    return bugs[0] if bugs else None
+
+
+def first_sentence(error: Error) -> str:
+    return shortened(re.split(r"(?<=[a-z]{2}\.) (?=[A-Z])", error.text, maxsplit=1)[0], _LONGEST_SENTENCE)

@@ -1,0 +1,150 @@
+"""Why ranks wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...catalogue import Bug
+from ...catalogue.entries import (
+    collective_mismatch,
+    forward_on_one_rank,
+    fsdp2_rank_branch,
+    join_skip_unused,
+    join_static_graph_search,
+    join_zero_accumulation,
+    uneven_inputs,
+)
+from ...core.events.backward import BackwardRan
+from ...core.events.data import JoinEnded, LoaderExhausted, OutOfInputs
+from ...core.events.model import Wrapped
+from ..evidence import Evidence, derived
+from ..watched import Rank
+from .unused import awaited_parameters, has_static_graph, unused_parameter_bug
+
+# An epoch has just ended if no more than a step's last events have come since.
+_RECENT_EVENTS = 3
+
+
+@dataclass(frozen=True)
+class Standoff:
+    """``rank`` has the line to change, and ``detail`` is what that line does."""
+
+    bug: Bug
+    rank: Rank
+    detail: str
+    advice: str = ""  # where the catalogue's does not apply
+
+
+def _in_ddp(rank: Rank) -> bool:
+    return "DDP" in rank.waits_in or "FSDP" in rank.waits_in
+
+
+def _backwards(rank: Rank) -> int:
+    return rank.status.backwards
+
+
+def _alone_in_a_collective(rank: Rank, ranks: Sequence[Rank]) -> bool:
+    """Whether it waits in a collective of the script's own that is no farewell, and that the others are not in."""
+    if not rank.waits_in or _in_ddp(rank) or "barrier" in rank.waits_in or "destroy" in rank.waits_in:
+        return False
+    for moment in rank.trace.moments[-_RECENT_EVENTS:]:
+        if isinstance(moment.event, LoaderExhausted):
+            return False
+    return any(other.place.location != rank.place.location for other in ranks)
+
+
+def _evaluating_alone(evidence: Evidence) -> Standoff | None:
+    ranks = evidence.job.ranks
+    evaluating = []
+    for rank in filter(_in_ddp, ranks):
+        if not rank.status.training and not rank.in_backward:
+            evaluating.append(rank)
+    if not 0 < len(evaluating) < len(ranks):
+        return None
+    if "FSDP" in evaluating[0].waits_in:
+        detail = "calls the sharded model on some ranks only, and its forward gathers weights from all"
+        return Standoff(forward_on_one_rank.BUG, evaluating[0], detail, "Call it equally often on every rank.")
+    detail = "calls the DDP wrapper on some ranks only, and its forward syncs"
+    return Standoff(forward_on_one_rank.BUG, evaluating[0], detail)
+
+
+def _short_of_parameters(evidence: Evidence) -> Standoff | None:
+    if has_static_graph(evidence) or not any(map(_in_ddp, evidence.job.ranks)):
+        return None
+    for rank in evidence.job.ranks:
+        if awaited_parameters(rank) and not rank.in_backward:
+            detail = "follows a backward that did not reach every parameter"
+            return Standoff(unused_parameter_bug(evidence), rank, detail)
+    return None
+
+
+def _ahead_by_a_batch(evidence: Evidence) -> Standoff | None:
+    ranks = evidence.job.ranks
+    training, others = [], []
+    for rank in ranks:
+        if _alone_in_a_collective(rank, ranks):
+            return None
+        if _in_ddp(rank) and "constructor" not in rank.waits_in:
+            training.append(rank)
+        else:
+            others.append(rank)
+    if training and others:
+        ahead = max(training, key=_backwards)
+        if not ahead.in_backward or max(map(_backwards, others)) < _backwards(ahead):
+            return Standoff(uneven_inputs.BUG, ahead, "trains on a batch that another rank does not have")
+    elif len(set(map(_backwards, ranks))) > 1:
+        detail = "is reached after more batches than another rank has"
+        return Standoff(uneven_inputs.BUG, max(ranks, key=_backwards), detail)
+    return None
+
+
+def _imitating_wrongly(evidence: Evidence) -> Standoff | None:
+    """A rank that has run out under ``Join`` imitates other collectives than the rest call."""
+    for rank in evidence.job.ranks:
+        exits, wraps = rank.trace.of(OutOfInputs), rank.trace.of(Wrapped)
+        if len(exits) == len(rank.trace.of(JoinEnded)):
+            continue
+        if exits[-1].zero and _backwards(rank) > len(rank.trace.steps):
+            bug = join_zero_accumulation.BUG
+        elif any(wrap.skips_unused for wrap in wraps):
+            bug = join_skip_unused.BUG
+        elif has_static_graph(evidence) and any(wrap.find_unused for wrap in wraps):
+            bug = join_static_graph_search.BUG
+        else:
+            continue
+        return Standoff(bug, rank, "has a rank that has run out of inputs call other collectives than the rest")
+    return None
+
+
+def _in_different_units(evidence: Evidence) -> Standoff | None:
+    """All train in FSDP2's collectives on the same batch, so they must be running different layers."""
+    ranks = evidence.job.ranks
+    # gloo aborts a rank from one of its own threads, so nothing shows where that rank was.
+    seen = [rank for rank in ranks if not rank.died]
+    in_fsdp2 = bool(seen) and all("_fsdp_param_group.py" in rank.place.text for rank in seen)
+    progress = {(len(rank.trace.steps), len(rank.trace.of(BackwardRan))) for rank in ranks}
+    if not in_fsdp2 or len(progress) > 1:
+        return None
+    if len(seen) < len(ranks) and not all(rank.in_backward for rank in seen):
+        return None
+    return Standoff(fsdp2_rank_branch.BUG, seen[0], "reaches different layers on different ranks")
+
+
+def _in_different_collectives(evidence: Evidence) -> Standoff:
+    ranks = evidence.job.ranks
+    oddest = max(ranks, key=lambda rank: (_alone_in_a_collective(rank, ranks), bool(rank.waits_in)))
+    return Standoff(collective_mismatch.BUG, oddest, "waits in a collective that not every rank calls at this point")
+
+
+@derived
+def standoff(evidence: Evidence) -> Standoff:
+    """The most particular cause that fits."""
+    return (
+        _imitating_wrongly(evidence)
+        or _evaluating_alone(evidence)
+        or _in_different_units(evidence)
+        or _short_of_parameters(evidence)
+        or _ahead_by_a_batch(evidence)
+        or _in_different_collectives(evidence)
+    )

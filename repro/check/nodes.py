@@ -1,0 +1,194 @@
+"""Joins the ``check`` commands on the nodes of one job, with no disk between them.
+
+The one beside rank 0 is the head. The others tell it how their ranks fare, and it says when the watching ends. Then
+every node gets every node's records, so all come to the same verdict, and start any further run together.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ..core.errors import CannotRun
+from ..core.events import Event
+from ..core.events.nodes import LastLook, LastLooks, NodeState, WatchEnded
+from ..core.trace import decode, encode
+from ..launch import links
+from ..launch.supervisor import Stop
+from .rank import meeting
+
+_LOCAL_RANKS_SECONDS = 1.0  # for this node's ranks to show up, before any others are looked for
+_ARRIVAL_SECONDS = 10  # from the invitation, after which a node that has not called counts as not under watch
+_SILENCE_SECONDS = 120  # killing ranks, or passing on a large node's records, takes less
+_CHUNK_BYTES = 1 << 20
+_RECORD = re.compile(r"\d+\.(trace|bin|fault)")
+_BROKEN = (OSError, EOFError, AuthenticationError)
+
+
+def _send_records(link: Connection, folder: Path) -> None:
+    """Each file is its name, its chunks and an empty message. An empty name ends them."""
+    for path in folder.iterdir():
+        if _RECORD.fullmatch(path.name):
+            link.send_bytes(path.name.encode())
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    link.send_bytes(chunk)
+            link.send_bytes(b"")
+    link.send_bytes(b"")
+
+
+def _receive_records(link: Connection, folder: Path) -> None:
+    folder.mkdir()
+    while name := link.recv_bytes().decode():
+        if not _RECORD.fullmatch(name):
+            raise ConnectionError(f"it sent {name!r}, which is no record")
+        with open(folder / name, "wb") as file:
+            while chunk := link.recv_bytes():
+                file.write(chunk)
+
+
+@contextlib.contextmanager
+def _or_no_verdict() -> Iterator[None]:
+    try:
+        yield
+    except _BROKEN as error:
+        why = str(error) or "it closed the connection"
+        raise CannotRun(
+            f"lost the check on another node ({why}), so there is no verdict. See its output, and run check again on "
+            "every node."
+        ) from None
+
+
+class Nodes:
+    """With no other node, each step leaves this one's records as the job's. ``stop`` is what the head has ordered."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._listener: socket.socket | None = None
+        self._key = secrets.token_hex(32)
+        self._asked: float | None = None
+        self._answered = self._called = False
+        self._guests: dict[Connection, NodeState | None] = {}
+        self._head: Connection | None = None
+        self._looks = LastLooks((), 0)
+        self.stop: Stop | None = None
+
+    def close(self) -> None:
+        for end in filter(None, (self._listener, self._head, *self._guests)):
+            end.close()
+
+    @property
+    def is_guest(self) -> bool:
+        return self._head is not None
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether ranks are missing whose node may still call."""
+        return self._listener is not None and time.monotonic() - (self._asked or 0) < _ARRIVAL_SECONDS
+
+    def compare_notes(self, own: NodeState) -> list[NodeState]:
+        """Call it at every look. The head gets the latest state of every node, and the others their own."""
+        if (self._folder / meeting.REQUEST).exists():
+            return self._lead(own)
+        self._follow(own)
+        return [own]
+
+    # The head
+
+    def _lead(self, own: NodeState) -> list[NodeState]:
+        self._asked = self._asked or time.monotonic()
+        all_here = 0 < len(own.ranks) == own.world
+        if not self._answered and (all_here or time.monotonic() - self._asked > _LOCAL_RANKS_SECONDS):
+            self._answered = True
+            meeting.publish(self._folder / meeting.ANSWER, "" if all_here else self._listen())
+        if self._listener:
+            with contextlib.suppress(*_BROKEN):
+                while True:
+                    link = links.admit(self._listener, self._key)
+                    links.set_patience(link, _SILENCE_SECONDS)
+                    self._guests[link] = None
+        with _or_no_verdict():
+            for link in self._guests:
+                while link.poll():
+                    self._guests[link] = decode(link.recv_bytes(), NodeState)
+        states = [own, *filter(None, self._guests.values())]
+        if self._listener and sum(len(state.ranks) for state in states) >= own.world:
+            self._listener.close()
+            self._listener = None
+        return states
+
+    def _listen(self) -> str:
+        """Only on the address that the job's own store is reached at. Returns the invitation, if that is possible."""
+        master = (self._folder / meeting.REQUEST).read_text()
+        with contextlib.suppress(OSError):
+            family, _, _, _, address = socket.getaddrinfo(master, 0, type=socket.SOCK_STREAM)[0]
+            if not ipaddress.ip_address(address[0]).is_unspecified:
+                self._listener = socket.create_server(address, family=family)
+                self._listener.setblocking(False)
+                # By name, since it may be another address to the other nodes. Then they find nobody there.
+                return f"{master} {self._listener.getsockname()[1]} {self._key}"
+        return ""
+
+    def _gather(self, stop: Stop, own: LastLook) -> LastLooks:
+        looks = [own]
+        for link in self._guests:
+            link.send_bytes(encode(WatchEnded(stop.name)))
+        for link in self._guests:
+            while not isinstance(message := decode(link.recv_bytes(), Event), LastLook):  # states still on their way
+                pass
+            looks.append(message)
+        for position, link in enumerate(self._guests, start=1):
+            link.send_bytes(encode(LastLooks(tuple(looks), position)))
+        return LastLooks(tuple(looks), 0)
+
+    # The others
+
+    def _follow(self, own: NodeState) -> None:
+        invitation = self._folder / meeting.INVITATION
+        if not self._called and invitation.exists() and invitation.read_text():
+            self._called = True
+            host, port, key = invitation.read_text().split()
+            with contextlib.suppress(*_BROKEN):  # then this node judges its own ranks, which is inconclusive
+                self._head = links.call(host, int(port), key, _ARRIVAL_SECONDS)
+                links.set_patience(self._head, _SILENCE_SECONDS)
+        if self._head and not self.stop:
+            with _or_no_verdict():
+                self._head.send_bytes(encode(own))
+                if self._head.poll():
+                    self.stop = Stop[decode(self._head.recv_bytes(), WatchEnded).why]
+
+    # The end
+
+    def share_last_looks(self, stop: Stop, own: LastLook) -> None:
+        """Before the ranks are killed, because those of the other nodes would take that for a failure."""
+        with _or_no_verdict():
+            if self._head:
+                self._head.send_bytes(encode(own))
+                self._looks = decode(self._head.recv_bytes(), LastLooks)
+            else:
+                self._looks = self._gather(stop, own)
+
+    def share_records(self) -> list[tuple[LastLook, Path]]:
+        """After the ranks are killed. For every node: its last look, and the folder here that has its records."""
+        own = self._looks.own
+        folders = [self._folder if n == own else self._folder / f"node{n}" for n in range(len(self._looks.looks))]
+        with _or_no_verdict():
+            if self._head:
+                _send_records(self._head, self._folder)
+                for folder in folders[:own] + folders[own + 1 :]:
+                    _receive_records(self._head, folder)
+            for link, theirs in zip(self._guests, folders[1:]):
+                _receive_records(link, theirs)
+            for link, theirs in zip(self._guests, folders[1:]):
+                for folder in folders:
+                    if folder != theirs:
+                        _send_records(link, folder)
+        return list(zip(self._looks.looks, folders))

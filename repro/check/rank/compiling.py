@@ -1,0 +1,157 @@
+"""Watches ``torch.compile``: has each graph checked once, and starts a run without it from the same random state."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import os
+import pickle
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from ...core.events.reference import CompileUsed, FirstLoss, GraphChecked, Proof
+from ...record.recorder import Patches
+from . import flow, places, variables
+from .graph_twin import Twin, uses_16_bits
+from .imports import after_import
+from .journal import RankJournal
+
+_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+_COLLECTIVE = re.compile(r"c10d|collectives|distributed")
+_LONGEST_OBSTACLE = 200  # it is quoted within one sentence
+
+
+def _generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and set each global one."""
+    found: dict[str, Any] = {"python": (random.getstate, random.setstate)}
+    found["torch"] = (
+        lambda: torch.get_rng_state().tolist(),
+        lambda state: torch.set_rng_state(torch.tensor(state, dtype=torch.uint8, device="cpu")),
+    )
+    numpy = sys.modules.get("numpy")
+    if numpy:
+        found["numpy"] = numpy.random.get_state, numpy.random.set_state
+    return found
+
+
+def _random_state() -> dict[str, Any]:
+    return {name: read() for name, (read, _) in _generators().items()}
+
+
+def _communicates(graph: Any) -> bool:
+    for part in graph.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if _COLLECTIVE.search(f"{getattr(node.target, '__module__', '')} {node.target}"):
+                return True
+    return False
+
+
+def run_eagerly(compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In the place of ``torch.compile``."""
+    if hasattr(getattr(torch, "compiler", None), "set_stance"):  # from torch 2.6; the script still finds _orig_mod
+        torch.compiler.set_stance("force_eager")
+    else:
+        os.environ.update(dict.fromkeys(_SWITCHES, "1"))
+    return compile(*args, **kwargs)
+
+
+class Compiling:
+    """``in_graph`` says that the modules which are being called are the compiler's own."""
+
+    def __init__(self, journal: RankJournal) -> None:
+        self._journal = journal
+        self._location: str | None = None
+        self._switched_off = ""
+        self._hides = self._told = self._coarse = self._had_a_loss = False
+        self.in_graph = False
+
+    def install(self, patches: Patches) -> None:
+        if hasattr(torch, "compile"):
+            patches.around(torch, "compile", run_eagerly if os.environ.get(variables.UNCOMPILED) else self._compile)
+            after_import("torch._dynamo.output_graph", functools.partial(self._watch_backends, patches))
+            for home in (dist, dist.distributed_c10d):
+                patches.around(home, "init_process_group", self._join)
+
+    def backward_begins(self) -> None:
+        if not self._had_a_loss:
+            self._had_a_loss = True
+            states = [_random_state(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
+            self._journal.write(FirstLoss(hashlib.sha256(pickle.dumps(states)).hexdigest(), self._coarse))
+        if not self._told and (self._hides or self._switched_off or flow.declined):
+            self._told = True
+            self._journal.write(CompileUsed(self._location, self._switched_off))
+
+    def _join(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        name, compiled_run = f"rank{dist.get_rank()}.random", os.environ.get(variables.UNCOMPILED)
+        with contextlib.suppress(OSError):  # then the two runs differ from the start, and are not compared
+            if compiled_run:
+                states = pickle.loads(Path(compiled_run, name).read_bytes())
+                for kind, (_, restore) in _generators().items():
+                    if kind in states:
+                        restore(states[kind])
+            else:
+                (self._journal.folder / name).write_bytes(pickle.dumps(_random_state()))
+        return result
+
+    def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("disable"):
+            flow.declining = True
+            self._location = places.here() or self._location
+            if args and not isinstance(args[0], torch.nn.Module) and not places.called_by_user(2):
+                return original(*args, **kwargs)  # a library's own function, which may never run
+            self._switched_off = next((name for name in _SWITCHES if os.environ.get(name) == "1"), "")
+        return original(*args, **kwargs)
+
+    def _watch_backends(self, patches: Patches) -> None:
+        # The one place through which every graph reaches its backend, from torch 2.0 to 2.13.
+        owner = sys.modules["torch._dynamo.output_graph"].OutputGraph
+        original = owner.call_user_compiler
+
+        def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = None
+            with self._journal.watching("a compiled graph"):
+                plain = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # a backend may rewrite its graph
+                self._coarse |= uses_16_bits(plain)
+            self._journal.advance()
+            compiled = original(output, graph, *args, **kwargs)
+            return self._watched(plain, compiled) if plain else compiled
+
+        patches.replace(owner, "call_user_compiler", call_user_compiler)
+
+    def _watched(self, graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        unchecked = [graph]
+
+        def run(*inputs: Any) -> Any:
+            self._hides, was_in_graph, self.in_graph = True, self.in_graph, True
+            try:
+                if unchecked and self._journal.active and torch.is_grad_enabled():
+                    self._check(unchecked.pop(), compiled, inputs)
+                return compiled(*inputs)
+            finally:
+                self.in_graph = was_in_graph
+
+        return run
+
+    def _check(self, graph: Any, compiled: Callable[..., Any], inputs: Any) -> None:
+        location = self._location or places.here()
+        checked: GraphChecked | None = GraphChecked(location, Proof.NOTHING, obstacle="it calls a collective")
+        if not any(getattr(value, "requires_grad", False) for value in [*inputs, *graph.parameters()]):
+            return
+        if not _communicates(graph):
+            try:
+                checked = Twin(graph, compiled, inputs, location).check()
+            except Exception as error:
+                obstacle = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_OBSTACLE]
+                checked = GraphChecked(location, Proof.NOTHING, obstacle=obstacle)
+        if checked:
+            self._journal.write(checked)
+        self._journal.advance()

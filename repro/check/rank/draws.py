@@ -1,0 +1,109 @@
+"""Notes the script's own shuffles before it trains, and the noise that it draws in two of its steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import random
+import sys
+from types import FrameType
+from typing import Any, Callable
+
+import torch
+
+from ...core.events.samples import NoiseDrawn, Shuffled
+from ...record.recorder import Patches
+from . import places
+from .imports import after_import
+from .journal import RankJournal
+
+_NOISES = ("randn", "randn_like", "rand", "rand_like", "normal")
+# After the first step, by when a script has compiled what it will. Two steps tell fresh noise from a constant.
+_NOISE_FROM, _NOISE_UNTIL = 1, 3
+_MOST_EVENTS = 256
+_VALUES = 16  # of a tensor: random floats are not equal by chance
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+def _digest(values: Any) -> str:
+    if hasattr(values, "shape"):
+        values = values[:_VALUES].reshape(-1)[: _VALUES**2].tolist()
+    return hashlib.sha256(ascii(values[: _VALUES**2]).encode()).hexdigest()[:16]
+
+
+def _pools(frame: FrameType, size: int, shuffled: Any) -> tuple[str, ...]:
+    """The arrays that the shuffle may be of: those of its length that its line can name."""
+    at_hand = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
+    at_hand += [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    digests = set()
+    for value in at_hand:
+        if type(value).__name__ in ("Tensor", "ndarray", "memmap") and value.shape[:1] == (size,):
+            is_an_order = value is shuffled or (value.ndim == 1 and "int" in str(value.dtype))
+            digests.update([] if is_an_order else [_digest(value)])
+    return tuple(sorted(digests))
+
+
+def _drops(frame: FrameType) -> bool:
+    """Dropout or stochastic depth, written by hand."""
+    return "drop" in f"{frame.f_code.co_name} {type(places.first_argument(frame)).__name__}".lower()
+
+
+class Draws:
+    def __init__(self, journal: RankJournal) -> None:
+        self._journal = journal
+        self._noises = Patches()
+        self._shuffles = self._noted = 0
+
+    def install(self, patches: Patches) -> None:
+        # torch.device() looks its functions up once, and must find the ones that torch itself calls (from 2.0).
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch.utils._device")._device_constructors()
+        patches.around(torch, "randperm", self._shuffle)
+        # TorchScript knows a function by its identity.
+        torch.jit._builtins._register_builtin(torch.randperm, "aten::randperm")
+        patches.around(random, "shuffle", self._shuffle)
+        after_import("numpy.random", functools.partial(self._install_in_numpy, patches))
+
+    def _install_in_numpy(self, patches: Patches) -> None:
+        for name in ("permutation", "shuffle"):
+            patches.around(sys.modules["numpy.random"], name, self._shuffle)
+
+    def stepped(self, steps: int) -> None:
+        if steps == _NOISE_FROM:
+            for name in _NOISES:
+                self._noises.around(torch, name, self._draw)
+            self._noises.around(torch.Tensor, "normal_", self._draw)  # behind a distribution's rsample
+        elif steps == _NOISE_UNTIL:
+            self._noises.undo()
+
+    def _shuffle(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if _is_compiling() or not self._journal.active or self._shuffles >= _MOST_EVENTS:
+            return result
+        frame, shuffled = places.caller(), args[0] if result is None and args else result
+        if places.is_users(frame) and torch.is_grad_enabled() and _is_a_plain_sequence(shuffled):
+            self._shuffles += 1
+            with self._journal.watching("a shuffle"):
+                pools = _pools(frame, len(shuffled), shuffled)
+                self._journal.write(Shuffled(places.here(), len(shuffled), _digest(shuffled), pools))
+        return result
+
+    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        noise = original(*args, **kwargs)
+        if _is_compiling() or not self._journal.active or self._noted >= _MOST_EVENTS:
+            return noise
+        if _is_a_plain_sequence(noise) and noise.numel() > 1 and not _drops(places.caller()):
+            self._noted += 1
+            with self._journal.watching("random numbers"):
+                self._journal.write(NoiseDrawn(places.here(), len(noise), _digest(noise)))
+        return noise
+
+
+def _is_a_plain_sequence(value: Any) -> bool:
+    """With values that can be read, which those of a meta tensor, or of one under vmap, cannot."""
+    if type(value) is torch.Tensor:
+        wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False)
+        return value.dim() > 0 and not value.is_meta and not wrapped(value)
+    return type(value).__name__ in ("list", "ndarray")

@@ -1,0 +1,209 @@
+"""What a process tells the controller: its trace, a pulse with its stack, and how it ended.
+
+The files are named by process id: ``PID.trace`` and ``PID.bin``, ``PID.pulse``, ``PID.end`` and ``PID.fault``.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import faulthandler
+import fcntl
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any, Callable, Iterable, Iterator
+
+from ...core.events import Event
+from ...core.events.process import Blind, End, Error, Frame, Membership, Place, Pulse, Status
+from ...core.trace import TraceWriter, encode
+from . import places
+
+PULSE_SECONDS = 0.25  # often enough to know where a killed rank was, and too seldom to look like work
+LOCK = "controller.lock"
+_LONGEST_MESSAGE = 8000  # DDP's longest errors fit, and a printed tensor does not flood the report
+_LONGEST_TROUBLE = 300  # it is quoted within one sentence
+
+
+def _place(walk: Iterable[tuple[FrameType, int]]) -> Place:
+    """``walk`` goes from the outermost frame inwards."""
+    kept = []
+    for frame, line in walk:
+        if not places.ours(frame.f_code.co_filename):
+            kept.append(Frame(str(frame.f_code.co_filename), line or 0, str(frame.f_code.co_name)))
+    return Place(tuple(kept), places.choose((frame.file, frame.line) for frame in reversed(kept)))
+
+
+def _describe(error: BaseException, when: float) -> Error:
+    walk = list(traceback.walk_tb(error.__traceback__))
+    callers = list(traceback.walk_stack(walk[0][0].f_back))[::-1] if walk and walk[0][0].f_back else []
+    number = getattr(error, "errno", None)
+    number = int(number) if isinstance(number, int) else None
+    return Error(type(error).__name__, str(str(error)[:_LONGEST_MESSAGE]), _place(callers + walk), when, number)
+
+
+class RankJournal:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.trace: Any = None
+        self._status: dict[str, Any] = {"progress": 0}  # Status's fields; several threads update them
+        self.on_error: Callable[[BaseException, float], None] = lambda error, when: None
+        self.on_finish: Callable[[], None] = lambda: None
+        self._owner = 0
+        self._ahead = 0
+        self._pulsing = 0
+        self._ended = 0
+        self._troubles: set[str] = set()
+
+    @property
+    def active(self) -> bool:
+        """Whether this process is a rank. A rank's forked DataLoader worker is not."""
+        return self._owner == os.getpid()
+
+    @property
+    def ahead(self) -> bool:
+        return self._ahead == os.getpid()
+
+    def go_ahead(self, on_finish: Callable[[], None]) -> None:
+        """Stop watching, and let the script run on. Whatever becomes of it from here is not held against it."""
+        self._owner, self._ahead, self.on_finish = 0, os.getpid(), on_finish
+        self.advance(parked=True, ahead=True)
+
+    def join(self, rank: int, world: int) -> None:
+        if not self.active:
+            self.trace = TraceWriter(self.folder, str(os.getpid()))
+            self._owner = os.getpid()
+            self._status["membership"] = Membership(rank, world, time.time())
+            if not faulthandler.is_enabled():
+                faulthandler.enable(os.open(self.folder / f"{self._owner}.fault", os.O_WRONLY | os.O_CREAT), False)
+            self.beat()
+
+    def write(self, event: Event) -> None:
+        if self.active:
+            self.trace.write(event)
+
+    def advance(self, **status: Any) -> None:
+        """Note progress, and any fields of ``Status`` that it changes."""
+        self._status.update(status, progress=self._status["progress"] + 1)
+
+    @contextlib.contextmanager
+    def watching(self, subject: str) -> Iterator[None]:
+        """A failure to observe must not become the script's crash. It makes the verdict inconclusive."""
+        try:
+            yield
+        except Exception as error:
+            self.missed(subject, error)
+
+    def missed(self, subject: str, error: Exception) -> None:
+        if subject not in self._troubles:
+            self._troubles.add(subject)
+            self.write(Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE]))
+
+    def _replace(self, suffix: str, record: Pulse | End) -> None:
+        draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
+        with contextlib.suppress(OSError):  # the controller has gone, and its folder too
+            draft.write_bytes(encode(record))
+            draft.replace(self.folder / f"{os.getpid()}.{suffix}")
+
+    def beat(self, thread: int | None = None) -> None:
+        frame = sys._current_frames().get(thread or threading.get_ident())
+        walk = reversed(list(traceback.walk_stack(frame))) if frame else ()
+        self._replace("pulse", Pulse(Status(**self._status), _place(walk)))
+
+    def start_pulse(self) -> None:
+        if self._pulsing != os.getpid():
+            self._pulsing = os.getpid()
+            threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
+
+    def _pulse(self, thread: int) -> None:
+        while self._controller_lives():
+            self.beat(thread)
+            time.sleep(PULSE_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _controller_lives(self) -> bool:
+        try:
+            with open(self.folder / LOCK, "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            return error.errno != errno.ENOSYS or os.path.exists("/")  # with the warden dead, every file call fails
+        return False
+
+    def park(self) -> None:
+        """Wait to be killed. An exit would break the peers' last collective, and run the script's clean-up."""
+        self.start_pulse()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.advance(parked=True, ahead=False)
+        while True:
+            time.sleep(3600)
+
+    def raised(self, error: BaseException, final: bool) -> None:
+        """An error that is not ``final`` may still be caught. It is written now, as a peer's end may kill us."""
+        if self.ahead:
+            self.park()
+        if self._ended == os.getpid():
+            return
+        first = getattr(error, "_ddp_repro_time", time.time())
+        with contextlib.suppress(Exception):
+            error._ddp_repro_time = first  # type: ignore[attr-defined]
+        with contextlib.suppress(Exception):
+            self.on_error(error, first)
+        self._replace("end", End(Status(**self._status), final, _describe(error, first)))
+        self._ended = os.getpid() if final else 0
+
+    def _finished(self) -> None:
+        if (self.active or self.ahead) and self._ended != os.getpid():
+            self.on_finish()
+            self._ended = os.getpid()
+            self._replace("end", End(Status(**self._status), final=True))
+
+    def catch_endings(self) -> None:
+        from multiprocessing.process import BaseProcess
+
+        show, leave, bootstrap = sys.excepthook, sys.exit, BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+        def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
+            self.raised(error, final=True)
+            show(kind, error, trace)
+
+        def exit(status: Any = None) -> Any:
+            # mp.spawn and Hydra turn the script's error into an exit status.
+            error = sys.exc_info()[1]
+            if status and isinstance(error, Exception):
+                self.raised(error, final=True)
+            try:
+                leave(status)
+            except SystemExit as leaving:
+                if status and (self.active or self.ahead):
+                    self.raised(leaving, final=True)
+                raise
+
+        def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+            run = process.run
+
+            def run_and_report() -> None:
+                try:
+                    run()
+                except Exception as error:
+                    if self.active or self.ahead:
+                        self.raised(error, final=True)
+                    raise
+                finally:
+                    self._finished()  # a forked child skips atexit
+
+            process.run = run_and_report
+            return bootstrap(process, *args, **kwargs)
+
+        sys.excepthook, sys.exit = excepthook, exit
+        BaseProcess._bootstrap = _bootstrap  # type: ignore[attr-defined]
+        atexit.register(self._finished)

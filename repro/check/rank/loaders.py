@@ -1,0 +1,225 @@
+"""Records which samples each DataLoader hands to training."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import linecache
+import re
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import DataLoader, Subset, dataloader
+
+from ...core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, PassBegan
+from ...core.events.samples import Evaluated, WorkersInStep
+from ...record.recorder import Patches
+from . import places, samplers, survey
+from .ahead import LookAhead
+from .draws import Draws
+from .journal import RankJournal
+from .survey import HEAD, Pass
+from .workers import Workers
+
+_MOST_BATCHES = 2000  # of one loader, or without one, so that a long evaluation costs little
+_ASKED = "_ddp_repro_indices"
+_CYCLE = re.compile(r"\bcycle\(")
+
+
+@dataclass
+class _LoaderCount:
+    number: int
+    passes: int = 0
+    batches: int = 0
+
+
+def _how_it_is_read() -> tuple[bool, bool]:
+    """Whether ``itertools.cycle`` is beginning the pass, and whether a plain ``for`` of the script's is."""
+    frame = next(filter(places.is_users, places.frames()), None)
+    if frame is None:
+        return False, False
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+    # itertools.cycle has no frame. Another of that name, which begins a new pass each time, has one.
+    cached = bool(_CYCLE.search(line)) and frame is places.caller()
+    return cached, line.startswith("for ") and not cached and not frame.f_code.co_flags & inspect.CO_GENERATOR
+
+
+def _size(sized: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None
+
+
+class Loaders:
+    def __init__(self, journal: RankJournal) -> None:
+        self._journal = journal
+        self._draws, self._workers = Draws(journal), Workers(journal.folder)
+        self._built: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self._first_built: dict[int, str | None] = {}
+        self._known: weakref.WeakKeyDictionary[Any, _LoaderCount] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._count = self._evaluations = self._joins = 0
+        self._drawn_from: Pass | None = None  # since the last step
+        self._training: Pass | None = None
+        self._ahead: LookAhead | None = None
+        self.latest: int | None = None  # the loader whose batch is being worked on
+
+    def install(self, patches: Patches) -> None:
+        self._patches, self._epoch_calls = patches, samplers.EpochCalls(patches)
+        patches.around(Subset, "__init__", self._build_subset)
+        patches.around(DataLoader, "__init__", self._build)
+        patches.around(DataLoader, "__iter__", self._begin_pass)
+        patches.around(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
+        patches.around(dataloader._BaseDataLoaderIter, "__next__", self._next)
+        patches.around(torch.distributed.algorithms.join.Join, "__enter__", self._enter_join)
+        self._draws.install(patches)
+        self._workers.install(patches)
+        self._journal.on_finish = self._survey
+
+    def evaluated(self, digest: Callable[[], str]) -> None:
+        """A model is being called without gradients. That tells of the data only where no loader does."""
+        self._evaluations += 1
+        if not self._count and self._evaluations <= _MOST_BATCHES:
+            self._journal.write(Evaluated(digest()))
+
+    def stepped(self) -> None:
+        self._draws.stepped(self._journal.trace.steps)
+        if self._drawn_from and not self._drawn_from.exhausted:
+            self._training = self._drawn_from
+        self._drawn_from = None
+
+    def finish(self, optimizer: Any) -> None:
+        """After the last watched step. It returns only to let the script show its next epoch."""
+        self._survey()
+        training = self._training
+        if not training or not self._may_repeat(training):
+            self._journal.park()
+            return
+        parameters = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
+        self._ahead = LookAhead(self._journal, training, parameters)
+        self._ahead.start(self._patches)
+
+    def _may_repeat(self, training: Pass) -> bool:
+        found = samplers.samplers_of(training.loader)
+        if training.epoch > 2 or not training.head:  # the watched steps have shown it
+            return False
+        return samplers.may_repeat(found) or (training.cached and any(map(samplers.shuffles_by_epoch, found)))
+
+    def _survey(self) -> None:
+        surveyed = self._training and survey.survey(self._training)
+        if surveyed:
+            self._journal.write(surveyed)
+
+    def _enter_join(self, original: Callable[..., Any], join: Any) -> Any:
+        self._joins += 1
+        return original(join)
+
+    def _build_subset(self, original: Callable[..., None], subset: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(subset, *args, **kwargs)
+        vars(subset)[survey.BUILT] = places.here()
+
+    def _build(self, original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        with self._journal.watching("the DataLoader"):
+            # By dataset, where Lightning or accelerate builds the script's loader again.
+            first = self._first_built.setdefault(id(loader.dataset), places.here())
+            self._built[loader] = places.here() if places.is_users(places.caller()) else first
+            found = samplers.samplers_of(loader)
+            for sampler in filter(samplers.shuffles_by_epoch, found):
+                self._epoch_calls.watch(type(sampler))
+            self._journal.write(LoaderBuilt(self._built[loader], samplers.sharding(found)))
+
+    def _begin_pass(self, original: Callable[..., Any], loader: Any) -> Any:
+        kept = getattr(loader, "_iterator", None)  # persistent workers keep their iterator
+        if kept is not None:
+            vars(kept).pop(_ASKED, None)
+        iterator = original(loader)
+        if self._journal.active or self._ahead:
+            with self._journal.watching("the DataLoader"):
+                if loader not in self._known:
+                    self._count += 1
+                    self._known[loader] = _LoaderCount(self._count)
+                known = self._known[loader]
+                known.passes += 1
+                began = self._describe(loader, known.number)
+                self._passes[iterator] = Pass(
+                    loader=loader,
+                    number=known.number,
+                    epoch=known.passes,
+                    step=self._journal.trace.steps,
+                    iterator=weakref.ref(iterator),
+                    asked=vars(iterator).setdefault(_ASKED, []),
+                    rest=getattr(iterator, "_sampler_iter", None),
+                    cached=began.cached,
+                )
+                self._journal.write(began)
+        return iterator
+
+    def _describe(self, loader: Any, number: int) -> PassBegan:
+        iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        found, (cached, looped) = samplers.samplers_of(loader), _how_it_is_read()
+        return PassBegan(
+            loader=number,
+            location=self._built.get(loader) or places.here(),
+            length=None if iterable else _size(loader),
+            sharding=samplers.sharding(found),
+            replacement=any(map(samplers.repeats_on_purpose, found)),
+            # accelerate's sampler deals out the batches of the one that it wraps.
+            dealt=max(int(getattr(sampler, "num_processes", 1)) for sampler in found),
+            workers=int(loader.num_workers) if iterable else 0,
+            iterable=iterable,
+            by_epoch=any(map(samplers.shuffles_by_epoch, found)),
+            cached=cached,
+            looped=looped,
+            joined=self._joins > 0,
+        )
+
+    def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:
+        index = original(iterator)
+        # Workers ask for indices well before their batches come out, in the same order.
+        vars(iterator).setdefault(_ASKED, []).append(index)
+        return index
+
+    def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
+        current = self._passes.get(iterator) if self._journal.active or self._ahead else None
+        try:
+            if current and self._ahead and self._ahead.cuts(current):
+                raise StopIteration
+            batch = original(iterator)
+        except StopIteration:
+            self._journal.write(LoaderExhausted())
+            if current:
+                current.exhausted = True
+            raise
+        if current:
+            self._journal.advance()
+            self.latest, self._drawn_from = current.number, current
+            with self._journal.watching("the DataLoader"):
+                self._record(current, batch)
+                self._compare_workers(current, iterator)
+        return batch
+
+    def _record(self, current: Pass, batch: Any) -> None:
+        known = self._known[current.loader]
+        indices = current.asked[current.drawn] if current.drawn < len(current.asked) else None
+        current.drawn += 1
+        known.batches += 1
+        if known.batches > _MOST_BATCHES and len(current.head) >= HEAD:
+            return
+        rows = survey.fingerprints(batch)
+        if isinstance(indices, list) and len(rows) in (0, len(indices)) and None not in indices:
+            indexed = [f"{index}|{row}" for index, row in zip(indices, rows or [""] * len(indices))]
+            current.head += indexed[: HEAD - len(current.head)]
+            rows = indexed if rows else rows
+        if known.batches <= _MOST_BATCHES:
+            prefetched = threading.current_thread() is not threading.main_thread()
+            self._journal.write(BatchDrawn(current.number, current.epoch, tuple(rows), prefetched))
+
+    def _compare_workers(self, current: Pass, iterator: Any) -> None:
+        workers = getattr(iterator, "_workers", ())
+        if current.epoch == 1 and current.drawn == 2 and len(workers) > 1:  # the first two have each given a batch
+            for generator in self._workers.in_step([worker.pid for worker in workers]):
+                self._journal.write(WorkersInStep(current.number, generator))

@@ -1,0 +1,82 @@
+"""From what the processes on a job's nodes have written to the job that is judged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..core.events.nodes import LastLook
+from ..core.events.process import Error, Membership, Pulse
+from ..core.trace import read_trace
+from ..launch.supervisor import Stop
+from .isolation.protection import Protection, Refusal
+from .watched import Rank, WatchedJob
+
+
+def members(pulses: Mapping[int, Pulse]) -> dict[int, Membership]:
+    """The processes that have become ranks."""
+    return {pid: pulse.status.membership for pid, pulse in pulses.items() if pulse.status.membership}
+
+
+def _rank(look: LastLook, folder: Path, pid: int, membership: Membership) -> Rank:
+    pulse, end, fault = look.pulses[pid], look.ends.get(pid), folder / f"{pid}.fault"
+    status, error, finished = pulse.status, None, False
+    if end:
+        # An error that was not final counts only if the rank got no further.
+        error = end.error if end.final or end.status.progress >= status.progress else None
+        finished = end.final and not error
+        status = end.status if end.status.progress > status.progress else status
+    return Rank(
+        number=membership.rank,
+        world=membership.world,
+        trace=read_trace(folder, str(pid)),
+        place=error.place if error else pulse.place,
+        status=status,
+        finished=finished,
+        error=error,
+        died=None if error or finished else look.gone.get(pid),
+        fault=fault.read_text(errors="replace") if fault.exists() else "",
+    )
+
+
+def _ranks(look: LastLook, folder: Path) -> dict[int, Rank]:
+    ranks: dict[int, Rank] = {}
+    for pid, membership in sorted(members(look.pulses).items(), key=lambda pair: pair[1].joined):
+        # A script may start ranks more than once: to validate, to fit and then to test.
+        earlier = ranks.get(membership.rank)
+        if not earlier or (earlier.finished and not earlier.trace.steps):
+            ranks[membership.rank] = _rank(look, folder, pid, membership)
+    return ranks
+
+
+def _errors_outside_ranks(look: LastLook) -> list[Error]:
+    ranks = members(look.pulses)
+    return [end.error for pid, end in look.ends.items() if end.error and pid not in ranks]
+
+
+def _status(looks: Sequence[LastLook]) -> int | None:
+    statuses = [look.status for look in looks]
+    return next(filter(None, statuses), None if None in statuses else 0)
+
+
+def watched_job(
+    nodes: Sequence[tuple[LastLook, Path]], stop: Stop, timeout: float, protection: Protection
+) -> WatchedJob:
+    ranks: dict[int, Rank] = {}
+    looks, errors, refusals = [], [], []
+    for look, folder in nodes:
+        looks.append(look)
+        ranks |= _ranks(look, folder)
+        errors += _errors_outside_ranks(look)
+        if look.refusal:
+            refusals.append(Refusal(*look.refusal))
+    return WatchedJob(
+        ranks=tuple(ranks[number] for number in sorted(ranks)),
+        stop=stop,
+        timeout=timeout,
+        status=_status(looks),
+        output="".join(look.output for look in looks),
+        protection=protection,
+        refusal=min(refusals, key=lambda refusal: refusal.time, default=None),
+        errors=tuple(sorted(errors, key=lambda error: error.time)),
+    )

@@ -1,0 +1,112 @@
+"""Asks every rule, and puts the answers in order."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..catalogue import Bug
+from ..core.events.process import Blind
+from ..core.outcome import Comparison, Measure
+from . import rules
+from .derived.parallelism import among_peers, obstacle
+from .evidence import Evidence
+from .finding import Finding, Gap, Limit, Verified
+from .rule import Found, Needs, Rule, Topic
+
+_FOR_ANY_STRATEGY = (Topic.SCHEDULE, Topic.DATA)
+
+
+@dataclass(frozen=True)
+class Ruling:
+    findings: tuple[Finding, ...]
+    warnings: tuple[Finding, ...]
+    gaps: tuple[Gap, ...]
+    limits: tuple[str, ...]
+    measures: tuple[Measure, ...]
+    verified: tuple[Verified, ...]
+
+
+@functools.cache
+def all_rules() -> tuple[Rule, ...]:
+    found = []
+    for listed in pkgutil.iter_modules(rules.__path__):
+        for value in vars(importlib.import_module(f"{rules.__name__}.{listed.name}")).values():
+            if isinstance(value, Rule):
+                found.append(value)
+    return tuple(found)
+
+
+def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
+    """Of all rules, unless some are ``asked``. The order in which they are given makes no difference."""
+    met, answers = needs_met(evidence), {}
+    peers = among_peers(evidence) if Needs.STEPS not in met and _has_steps(evidence) else None
+    for rule in all_rules() if asked is None else asked:
+        if rule.needs in met:
+            answers[rule] = tuple(rule.examine(evidence))
+        elif peers and rule.topic in _FOR_ANY_STRATEGY and (rule.needs is Needs.STEPS or _is_complete(peers)):
+            answers[rule] = tuple(rule.examine(peers))
+    bugs: set[Bug | None] = set()
+    for answer in answers.values():
+        bugs.update(found.bug for found in answer if isinstance(found, Finding) and not found.warning)
+    standing: list[Found] = []
+    for rule in sorted(answers, key=_place_in_output):
+        if bugs.isdisjoint(rule.superseded_by):
+            standing += answers[rule]
+    return _without_repeats(standing)
+
+
+def _has_steps(evidence: Evidence) -> bool:
+    return bool(evidence.steps) and not evidence.of(Blind)
+
+
+def _is_complete(evidence: Evidence) -> bool:
+    return len(evidence.traces) == evidence.world
+
+
+def needs_met(evidence: Evidence) -> set[Needs]:
+    met = {Needs.A_RANK}
+    if _has_steps(evidence) and not obstacle(evidence):
+        met.add(Needs.STEPS)
+        if _is_complete(evidence):
+            met.add(Needs.STEPS_OF_EVERY_RANK)
+    return met
+
+
+def _place_in_output(rule: Rule) -> tuple[int, str, int]:
+    """By topic, and within one as the rules are written."""
+    return rule.topic, rule.examine.__module__, rule.examine.__code__.co_firstlineno
+
+
+def _place_of_measure(measure: Measure) -> tuple[bool, int, int]:
+    """Those between the ranks come before those against one process."""
+    between_ranks = measure.comparison in (Comparison.RANK_GRADIENTS, Comparison.RANK_WEIGHTS)
+    return not between_ranks, measure.step, list(Comparison).index(measure.comparison)
+
+
+def _without_repeats(standing: Iterable[Found]) -> Ruling:
+    """Only the first sighting of a bug is kept, and no warning of a bug that is also a finding."""
+    findings, gaps, limits, measures = [], [], [], []
+    verified = []
+    warnings: dict[Bug | None, Finding] = {}
+    told: set[Bug | None] = set()
+    for found in standing:
+        if isinstance(found, Gap):
+            gaps.append(found)
+        elif isinstance(found, Limit):
+            limits.append(found.text)
+        elif isinstance(found, Measure):
+            measures.append(found)
+        elif isinstance(found, Verified):
+            verified.append(found)
+        elif found.warning:
+            warnings.setdefault(found.bug, found)
+        elif found.bug not in told:
+            findings.append(found)
+            told.update((found.bug, *found.covers))
+    measures.sort(key=_place_of_measure)
+    untold = tuple(warning for warning in warnings.values() if warning.bug not in told)
+    return Ruling(tuple(findings), untold, tuple(dict.fromkeys(gaps)), tuple(limits), tuple(measures), tuple(verified))

@@ -1,0 +1,1 @@
+"""One pure rule for each kind of fault. ``rulebook`` finds them by listing this folder."""

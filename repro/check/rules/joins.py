@@ -1,0 +1,99 @@
+"""The steps that some ranks take under ``Join``, after the others have run out of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...catalogue import Bug
+from ...catalogue.entries import join_accumulation, join_comm_hook, join_unused_zero_gradient, join_zero_stale_shard
+from ...core import parity
+from ...core.events.backward import Expecting
+from ...core.events.model import CommHookRegistered
+from ...core.outcome import Comparison
+from ..derived.agreement import exempt
+from ..derived.fits import fits, replay
+from ..derived.multipliers import near
+from ..derived.unused import moved_by_zeros
+from ..evidence import Evidence, agree
+from ..finding import Doubt, Finding, Gap, Limit, Verified
+from ..lineup import Overtime
+from ..replay import Fit
+from ..rule import Found, Needs, Topic, rule
+from ..windows import Window
+
+
+def _finding(bug: Bug, step: Overtime, seen: str, detail: str, names: tuple[str, ...] = ()) -> Finding:
+    number = step.windows[0].number
+    summary = f"{seen} at optimizer step {number}, when a rank has run out of inputs"
+    return Finding(bug, summary, detail, step.left.location, number, names)
+
+
+def _synced_backwards(window: Window) -> int:
+    count = 0
+    for backward in window.micro_batches:
+        count += any(state.expecting is Expecting.SYNC for state in backward.wrappers.values())
+    return count
+
+
+def _ranks_agree(evidence: Evidence, step: Overtime) -> bool:
+    for field in ("gradients", "before", "after"):
+        tensors = []
+        for window in step.windows:
+            held = getattr(window.step, field)
+            tensors.append({name: held[name] for name in held if name not in exempt(evidence)})
+        if not agree(tensors):
+            return False
+    return True
+
+
+def _wrong_sum(evidence: Evidence, step: Overtime, fit: Fit) -> Finding | Gap | None:
+    """Against the sum of the remaining ranks' own gradients, divided as the script has asked."""
+    first, remaining = step.windows[0], len(step.windows) / evidence.world
+    usual = fits(evidence).steps[0].fit.shares[0] if fits(evidence).steps else 1.0
+    wanted = usual * (remaining if step.left.divides_by_all else 1.0)
+    if fit.measure.holds and all(near(share, wanted) for share in fit.shares):
+        return None
+    measure = replay(evidence, step.windows).against(lambda rank, backward: wanted, Comparison.REPLAY)
+    seen = f"gradients differ from one process (relative difference {measure.error:.2g})"
+    if not step.left.divides_by_all and evidence.of(CommHookRegistered):
+        if _synced_backwards(first) > 1 or near(fit.shares[0], usual * remaining):
+            detail = "asks to divide by the ranks that still train, and the hook divides by all"
+            return _finding(join_comm_hook.BUG, step, seen, detail, measure.parameters)
+    elif step.left.divides_by_all and _synced_backwards(first) > 1:
+        return _finding(join_accumulation.BUG, step, seen, "holds several synced backwards a step", measure.parameters)
+    return Gap(f"the steps after a rank has run out of inputs: {parity.describe(measure)}", Doubt.GRADIENTS_CHANGED)
+
+
+def _keeps_zeros(evidence: Evidence) -> bool:
+    """Whether unused parameters have a gradient of zero anyway, as after ``zero_grad(set_to_none=False)``."""
+    return any(map(moved_by_zeros, evidence.steps))
+
+
+@rule(Topic.SYNC, Needs.STEPS_OF_EVERY_RANK)
+def steps_after_a_rank_ran_out(evidence: Evidence) -> Iterator[Found]:
+    measures = []
+    for step in evidence.overtime:
+        if step.left.zero:
+            detail = "has that rank step its shard of the optimizer, without the others' gradient"
+            yield _finding(join_zero_stale_shard.BUG, step, "a part of the model gets a stale update", detail)
+            return
+        if step.windows[0].step.skipped:
+            continue
+        replayed = replay(evidence, step.windows)
+        if replayed.unseen or not _ranks_agree(evidence, step):
+            why = "have gradients from no backward of theirs" if replayed.unseen else "differ, or are not finite"
+            yield Gap(f"the steps after a rank has run out of inputs: the other ranks {why}", Doubt.GRADIENTS_CHANGED)
+            return
+        if (names := moved_by_zeros(step.windows)) and not _keeps_zeros(evidence):
+            detail = "has that rank go on reporting them as used"
+            yield _finding(join_unused_zero_gradient.BUG, step, "parameters that no rank has used move", detail, names)
+            return
+        if not replayed.empty:
+            fit = replayed.fit()
+            if wrong := _wrong_sum(evidence, step, fit):
+                yield wrong
+                return
+            measures.append(fit.measure)
+    if measures:
+        yield Verified.by("under Join, the gradient is the remaining ranks' sum, divided as it was told", measures)
+        yield Limit("the weight of each sample in the steps after a rank has run out of inputs")

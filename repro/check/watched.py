@@ -1,0 +1,63 @@
+"""A user's job, as it was when the watching ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..core.events.process import Error, Place, Status
+from ..core.trace import Trace
+from ..launch.supervisor import Stop
+from .isolation.protection import Protection, Refusal
+
+
+@dataclass(frozen=True)
+class Rank:
+    """``died`` is when its process vanished without a word, and ``fault`` what Python's fault handler wrote."""
+
+    number: int
+    world: int
+    trace: Trace
+    place: Place = field(default_factory=Place)
+    status: Status = field(default_factory=Status)
+    finished: bool = False
+    error: Error | None = None
+    died: float | None = None
+    fault: str = ""
+
+    @property
+    def waits_in(self) -> str:
+        """A collective, or the empty string."""
+        return "" if self.finished else self.place.collective
+
+    @property
+    def in_backward(self) -> bool:
+        return "backward" in self.place.collective
+
+    @property
+    def whereabouts(self) -> str:
+        done = f"after {len(self.trace.steps)} steps"
+        if self.finished:
+            return f"rank {self.number} has left the script {done}"
+        doing = f"waits in {self.waits_in}" if self.waits_in else "is"
+        return f"rank {self.number} {doing} at {self.place.location or 'a line of a library'}, {done}"
+
+
+@dataclass(frozen=True)
+class WatchedJob:
+    """``status`` is the command's exit status, if it has one. ``errors`` are of processes that never became ranks."""
+
+    ranks: tuple[Rank, ...]
+    stop: Stop
+    timeout: float
+    status: int | None = None
+    output: str = ""
+    protection: Protection = field(default_factory=Protection)
+    refusal: Refusal | None = None
+    errors: tuple[Error, ...] = ()
+    uncompiled: WatchedJob | None = None  # a second run, without torch.compile
+    alone: WatchedJob | None = None  # one process, which was given the ranks' gradients
+
+    @property
+    def finished(self) -> bool:
+        """Whether every rank has left the script."""
+        return all(rank.finished for rank in self.ranks)

@@ -1,0 +1,102 @@
+"""``ddp-repro hunt``."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from ..core.errors import BadInput, CannotRun
+from ..launch.launcher import Launcher
+from ..launch.preflight import preflight
+from ..matrix import support
+from ..matrix.choices import Choices, parse_filters
+from ..matrix.hunt.draws import PLAINEST, simplest_first
+from ..matrix.hunt.hunter import Hunter
+from ..matrix.hunt.quarry import Quarry
+from ..matrix.prover import Prover
+from ..report import hunt as report
+from . import ranks
+from .arguments import minutes
+from .console import say, show, throttled
+from .files import is_stream, write_json, write_text
+from .results import add_output_options, read_as
+from .saving import saved_as_it_goes
+
+MINUTES = 10.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--minutes", type=minutes, metavar="N", help=f"how long to hunt, in all ({MINUTES:g})")
+    parser.add_argument("--seed", type=int, metavar="N", help="one seed always draws the same cells (0)")
+    ranks.add_rank_options(parser)
+    add_output_options(parser)
+
+
+def _frameworks(only: Choices) -> list[str]:
+    packages: set[str] = set()
+    for name in ("framework", "workload"):
+        for value in simplest_first(name, only):
+            packages.update(support.packages(PLAINEST.changed({name: value})))
+    return sorted(packages)
+
+
+def _start(options: argparse.Namespace, earlier: Quarry | None, launcher: Launcher) -> Quarry:
+    arguments = tuple(ranks.rank_arguments(options))
+    if not earlier:
+        return Quarry(launcher.environment, options.seed or 0, options.minutes or MINUTES, arguments)
+    ranks.require_one_stack(earlier.environment, launcher.environment, options.resume)
+    if options.seed not in (None, earlier.seed) or report.only_of(earlier) != options.only:
+        raise BadInput(f"{options.resume} is of another --seed or --only. Leave them out, or start without --resume.")
+    return dataclasses.replace(earlier, minutes=options.minutes or earlier.minutes)
+
+
+def _hunt(launcher: Launcher, start: Quarry, only: Choices, options: argparse.Namespace) -> Quarry:
+    tell = throttled()
+
+    def save() -> None:
+        if options.json and not is_stream(options.json):
+            write_json(options.json, report.document(hunter.quarry))
+
+    def changed() -> None:
+        save_soon()
+        tell(report.progress(hunter.quarry))
+
+    hunter = Hunter(Prover(launcher, [Path()], options.timeout), start, only, changed)
+    try:
+        with saved_as_it_goes(save) as save_soon:
+            hunter.hunt(options.jobs or max(1, launcher.slots // PLAINEST.world_size))
+    except BaseException:
+        if hunter.quarry.tried:
+            path = options.json or ranks.rescue_file()
+            write_json(path, report.document(hunter.quarry))
+            say(f"Kept what {hunter.quarry.tried} cells showed. Continue with: ddp-repro hunt --resume {path}")
+        raise
+    return hunter.quarry
+
+
+def run(options: argparse.Namespace) -> int:
+    earlier = read_as(options.resume, report.from_document, "hunt") if options.resume else None
+    if earlier:
+        ranks.recall(options, configure, earlier.arguments)
+    only = parse_filters(options.only)
+    with ranks.launcher_for(options, _frameworks(only)) as launcher:
+        if launcher is None:
+            return 0
+        start = _start(options, earlier, launcher)
+        preflight(launcher, max(simplest_first("world_size", only)))
+        quarry = _hunt(launcher, start, only, options)
+        if not quarry.tried:
+            plainest = PLAINEST.changed({name: simplest_first(name, only)[0] for name in only})
+            lacking = support.missing_package(plainest, quarry.environment)
+            reason = Prover(launcher, [Path()]).predict(plainest).reason
+            raise (CannotRun if lacking else BadInput)(f"no cell of this hunt can run: {reason}. Widen --only.")
+    try:
+        write_json(options.json, report.document(quarry))
+        if options.html:
+            from ..report.html import page
+
+            write_text(options.html, page(report.document(quarry)))
+    finally:
+        show(report.text(quarry))
+    return 1 if quarry.unexplained else 0

@@ -1,0 +1,98 @@
+"""What a process of a user's job reports of itself. Its pulse and its end each have a file, which it replaces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..frames import waits_in
+from . import Event
+
+
+@dataclass(frozen=True)
+class Blind(Event):
+    """Watching this subject failed, so the rank's records have a hole."""
+
+    subject: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stack, outermost first, and the user's own line in it."""
+
+    frames: tuple[Frame, ...] = ()
+    location: str | None = None
+
+    @property
+    def collective(self) -> str:
+        """What the stack waits in, or the empty string."""
+        return waits_in([(frame.file, frame.function) for frame in self.frames])
+
+    @property
+    def text(self) -> str:
+        return "".join(f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in self.frames)
+
+
+@dataclass(frozen=True)
+class Membership:
+    """``joined`` is when the process became a rank."""
+
+    rank: int
+    world: int
+    joined: float
+
+
+@dataclass(frozen=True)
+class Status:
+    """``progress`` grows with whatever the process gets done. A ``parked`` one waits to be killed,
+    but first runs on unwatched while it looks ``ahead``.
+
+    ``training`` describes DDP's last forward. ``rebroadcast`` says that DDP overwrote the buffers between its last
+    two forwards, before any backward.
+    """
+
+    progress: int = 0
+    membership: Membership | None = None
+    steps: int = 0
+    backwards: int = 0
+    training: bool = True
+    rebroadcast: bool = False
+    device: str = ""
+    parked: bool = False
+    ahead: bool = False
+
+
+@dataclass(frozen=True)
+class Error:
+    type: str
+    message: str
+    place: Place
+    time: float
+    errno: int | None = None
+
+    @property
+    def text(self) -> str:
+        """On one line."""
+        return " ".join(f"{self.type}: {self.message}".split())
+
+
+@dataclass(frozen=True)
+class Pulse(Event):
+    status: Status
+    place: Place
+
+
+@dataclass(frozen=True)
+class End(Event):
+    """Without an ``error`` the process has left its script. An error that is not ``final`` may still be caught."""
+
+    status: Status
+    final: bool
+    error: Error | None = None

@@ -1,0 +1,91 @@
+"""Changes to upstream's own source. We keep our lines alone, and take their context from the installed package."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.metadata
+import importlib.util
+import pkgutil
+import textwrap
+from pathlib import Path
+
+from ..catalogue import Bug
+from ..core.errors import BadInput, CannotRun
+from . import changes
+from .change import PROVEN_ON, Change
+from .edits import Edit, SourceDiffers
+from .reasons import why_no_diff
+
+__all__ = ["available", "change_for", "diff_for", "installed_in"]
+
+
+def available() -> list[str]:
+    """The ids of the bugs that have a diff."""
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(changes.__path__))
+
+
+def change_for(bug: Bug) -> Change:
+    if bug.id not in available():
+        raise BadInput(f"{bug.id} has no diff: {why_no_diff(bug)}. For what to do, run: ddp-repro bugs {bug.id}")
+    return importlib.import_module(f"{changes.__name__}.{bug.id.replace('-', '_')}").CHANGE
+
+
+def diff_for(bug: Bug) -> str:
+    """The diff to the package that this Python would import."""
+    change = change_for(bug)
+    folder = installed_in(change.package)
+    for installed in importlib.metadata.distributions(name=change.package, path=[str(folder)]):
+        for affected in bug.affected:
+            if affected.package == change.package and not affected.covers(installed.version):
+                raise BadInput(
+                    f"{bug.id} is in {change.package}{affected.releases}, and the installed {change.package} is "
+                    f"{installed.version}. Install a release that has the bug to print its diff."
+                )
+    return _render(change, folder)
+
+
+def installed_in(package: str) -> Path:
+    """The folder where the package lies. Finding a top-level package does not import it."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise CannotRun(f"a diff takes its context from the installed {package}, and there is none. Install it first.")
+    return Path(spec.origin).parent.parent
+
+
+def _render(change: Change, folder: Path) -> str:
+    """The commit's message, then a unified diff for ``patch -p1`` in ``folder``."""
+    release, test = f"{change.package} {PROVEN_ON[change.package]}", change.regression
+    parts = [
+        f"{textwrap.dedent(change.message).strip()}\n\n",
+        f"Test plan: python {test.path}\nIt fails before this change and passes after it on {release}, on CPU.\n\n",
+    ]
+    for path, edits in change.edits.items():
+        file = folder / path
+        try:
+            before = file.read_text(encoding="utf-8")
+            after = _edited(before, edits, file)
+        except (OSError, SyntaxError, UnicodeError, SourceDiffers) as error:
+            raise CannotRun(
+                f"{file} is too different from the source that this diff was written for: {error}. "
+                f"Print the diff with {release} installed, and carry it over by hand."
+            ) from error
+        parts.append(_unified(before, after, f"a/{path}", f"b/{path}"))
+    parts.append(_unified("", test.source, "/dev/null", f"b/{test.path}"))
+    return "".join(parts)
+
+
+def _edited(source: str, edits: tuple[Edit, ...], file: Path) -> str:
+    made = [edit.is_made(source) for edit in edits]
+    if all(made):
+        raise BadInput(f"{file} has this change already. To print the diff again, restore that file.")
+    if any(made):
+        raise SourceDiffers("it has a part of the change already")
+    for edit in edits:
+        source = edit.make(source)
+    compile(source, file, "exec", dont_inherit=True)
+    return source
+
+
+def _unified(before: str, after: str, old_name: str, new_name: str) -> str:
+    return "".join(difflib.unified_diff(before.splitlines(True), after.splitlines(True), old_name, new_name))

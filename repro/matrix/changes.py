@@ -1,0 +1,65 @@
+"""How the results of two runs differ, as after an upgrade."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..core.cell import Cell
+from ..core.errors import BadInput
+from ..core.outcome import Expectation, Outcome, Results, Verdict
+from .shards import require_complete
+
+Pair = tuple[Outcome, Outcome]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How the cells that two runs share differ, as pairs of old and new."""
+
+    newly_broken: tuple[Pair, ...]
+    newly_fixed: tuple[Pair, ...]
+    changed: tuple[Pair, ...]
+    unchanged: int
+    only_old: int
+    only_new: int
+
+
+def state(outcome: Outcome) -> str:
+    bug = f" ({outcome.bug})" if outcome.bug else ""
+    fixed = f", {outcome.final.verdict} with fixes" if outcome.fixed else ""
+    return f"{outcome.attempt.verdict}{bug}{fixed}"
+
+
+def _health(outcome: Outcome) -> tuple[bool, bool, bool]:
+    """Three things that an upgrade must not lose. A failure that turns silent is worse than the crash was."""
+    verdict = outcome.attempt.verdict
+    return verdict is Verdict.MATCH, outcome.final.verdict is Verdict.MATCH, verdict is not Verdict.MISMATCH
+
+
+def _got_worse(was: Outcome, now: Outcome) -> bool:
+    return any(had and not has for had, has in zip(_health(was), _health(now)))
+
+
+def _by_cell(results: Results, with_fixes: bool) -> dict[Cell, Outcome]:
+    return {outcome.cell: outcome if with_fixes else replace(outcome, fixed=None) for outcome in results.outcomes}
+
+
+def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
+    require_complete(dict([old, new]))
+    with_fixes = Expectation.MATCH not in (old[1].expect, new[1].expect)  # a fix that was not tried has not broken
+    before, after = _by_cell(old[1], with_fixes), _by_cell(new[1], with_fixes)
+    pairs = [(outcome, after[cell]) for cell, outcome in before.items() if cell in after]
+    if not pairs:
+        raise BadInput(f"{old[0]} and {new[0]} have no cell in common. Run the same suite on both stacks.")
+    broken, fixed, changed = [], [], []
+    for was, now in pairs:
+        if _got_worse(was, now):
+            broken.append((was, now))
+        elif was.attempt.verdict is not Verdict.UNSUPPORTED and _health(now)[:2] > _health(was)[:2]:
+            fixed.append((was, now))
+        elif state(was) != state(now):
+            changed.append((was, now))
+    unchanged = len(pairs) - len(broken) - len(fixed) - len(changed)
+    return Changes(
+        tuple(broken), tuple(fixed), tuple(changed), unchanged, len(before) - len(pairs), len(after) - len(pairs)
+    )

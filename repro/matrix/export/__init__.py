@@ -1,0 +1,1 @@
+"""Writes a cell as a standalone script, fit for an upstream issue."""

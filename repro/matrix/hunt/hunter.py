@@ -1,0 +1,142 @@
+"""Tries the drawn cells until the time is up, and sorts each failure into its family."""
+
+from __future__ import annotations
+
+import concurrent.futures as futures
+import dataclasses
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from ...catalogue import prediction as catalogue
+from ...core.cell import Cell
+from ...core.outcome import Attempt, Verdict
+from ..choices import Choices
+from ..prover import Prover
+from .draws import Draws, features
+from .quarry import REPEATS, Family, Quarry
+from .shrinking import contains, shrink
+
+# What varies between two runs into one error: numbers, addresses, and the names that it quotes.
+_DETAILS = re.compile(r"0x[0-9a-f]+|\d+|'[^']*'")
+_SYMPTOM_LENGTH = 80
+
+
+def _symptom(attempt: Attempt) -> str:
+    if attempt.verdict is Verdict.MISMATCH:
+        return "wrong gradients or weights"
+    if not attempt.failures or attempt.verdict is Verdict.INCONCLUSIVE:
+        return _DETAILS.sub("_", attempt.reason)[:_SYMPTOM_LENGTH]
+    first = attempt.failures[0]
+    # Such ranks wait for ever or abort, by the sizes of their tensors.
+    if attempt.verdict is Verdict.HANG or "mismatched collectives" in first.message:
+        return "the ranks' collectives do not match"
+    return _DETAILS.sub("_", " ".join(first.text.split()))[:_SYMPTOM_LENGTH]
+
+
+def _alike(one: Family, other: Family) -> bool:
+    return one.bug == other.bug and (one.bug is not None or one.symptom == other.symptom)
+
+
+class Hunter:
+    """``changed`` is called, from any thread, whenever ``quarry`` has grown."""
+
+    def __init__(self, prover: Prover, start: Quarry, only: Choices, changed: Callable[[], None]) -> None:
+        self._prover, self._quarry, self._changed = prover, start, changed
+        self._draws = Draws(start.seed, only, prover.predict)
+        self._began = time.monotonic() - start.seconds
+        self._lock = threading.Lock()
+        self._seen: dict[Cell, Family] = {}
+
+    @property
+    def quarry(self) -> Quarry:
+        return dataclasses.replace(self._quarry, seconds=time.monotonic() - self._began)
+
+    def hunt(self, jobs: int) -> None:
+        """A failure that is being shrunk when the time is up is still finished. An error ends every rank."""
+        running: set[futures.Future[None]] = set()
+        with futures.ThreadPoolExecutor(jobs) as pool:
+            try:
+                for place, cell in self._cells_to_try():
+                    running.add(pool.submit(self._try, place, cell))
+                    if len(running) == jobs:
+                        done, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                        for future in done:
+                            future.result()
+                for future in running:
+                    future.result()
+            except BaseException:
+                self._prover.launcher.cancel()
+                raise
+
+    def _cells_to_try(self) -> Iterator[tuple[int, Cell]]:
+        start, seconds = self._quarry, 60 * self._quarry.minutes
+        for place, cell in enumerate(self._draws):
+            if place >= start.drawn:
+                if self._quarry.drawn and self.quarry.seconds >= seconds:
+                    return
+                with self._lock:
+                    self._update(drawn=place + 1, unfinished=(*self._quarry.unfinished, place))
+            if place in self._quarry.unfinished:
+                yield place, cell
+
+    def _update(self, **fields: object) -> None:
+        self._quarry = dataclasses.replace(self._quarry, **fields)  # type: ignore[arg-type]
+
+    def _try(self, place: int, cell: Cell) -> None:
+        where, family = self._sort(self._observe(cell))
+        with self._lock:
+            if where:
+                self._update(**{where: _counted(getattr(self._quarry, where), family)})
+            unfinished = tuple(other for other in self._quarry.unfinished if other != place)
+            self._update(tried=self._quarry.tried + 1, unfinished=unfinished)
+        self._changed()
+
+    def _sort(self, seen: Family) -> tuple[str | None, Family]:
+        """The list of the quarry that a result belongs in, and its family there."""
+        if seen.verdict is Verdict.MATCH:
+            bug = self._prover.predict(seen.cell).bug
+            return "spared" if bug else None, dataclasses.replace(seen, bug=bug)
+        if seen.verdict is Verdict.INCONCLUSIVE:
+            return "inconclusive", seen
+        for family in self._quarry.families:
+            if _alike(family, seen) and (family.bug or contains(seen.cell, family.cell)):
+                return "families", family
+        smallest = self._observe(shrink(seen.cell, lambda cell: self._fails_like(seen, self._observe(cell))))
+        for family in self._quarry.families:
+            if family.cell == smallest.cell:
+                return "families", family
+        repeated = sum(self._fails_like(seen, self._run(smallest.cell)) for _ in range(REPEATS))
+        return "families" if repeated == REPEATS else "flaky", dataclasses.replace(smallest, repeated=repeated)
+
+    @staticmethod
+    def _fails_like(seen: Family, other: Family) -> bool:
+        return other.verdict in (Verdict.MISMATCH, Verdict.CRASH, Verdict.HANG) and _alike(seen, other)
+
+    def _observe(self, cell: Cell) -> Family:
+        """Failures shrink through the same few cells, so a result is remembered."""
+        if cell not in self._seen:
+            self._seen.setdefault(cell, self._run(cell))
+        return self._seen[cell]
+
+    def _run(self, cell: Cell) -> Family:
+        """A family of one. A bug explains it only if the cell has its trigger: a signature alone can be another's."""
+        if self._prover.predict(cell).verdict is Verdict.UNSUPPORTED:
+            return Family(cell, Verdict.UNSUPPORTED, None, 1, "", "")
+        attempt = self._prover.attempt(cell)
+        with self._lock:
+            self._update(runs=self._quarry.runs + 1)
+        triggered = catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
+        bug = next((bug.id for bug in triggered if catalogue.shows(bug, attempt)), None)
+        return Family(cell, attempt.verdict, bug, 1, attempt.reason, _symptom(attempt))
+
+
+def _counted(families: tuple[Family, ...], member: Family) -> tuple[Family, ...]:
+    """With one more cell in the member's family, which is new if there is none. It keeps its smallest cell."""
+    failed = member.verdict not in (Verdict.MATCH, Verdict.INCONCLUSIVE)
+    for index, family in enumerate(families):
+        if _alike(family, member) and (family.bug or not failed or family.cell == member.cell):
+            smallest = min(family, member, key=lambda each: len(features(each.cell)))
+            return (*families[:index], dataclasses.replace(smallest, cells=family.cells + 1), *families[index + 1 :])
+    return (*families, dataclasses.replace(member, cells=1))

@@ -1,0 +1,76 @@
+"""accelerate. ``automatic`` is ``accelerator.accumulate``; the manual modes count the micro-batches themselves."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING
+
+from ....core.cell import Cell, Optimization, Precision
+from ....core.outcome import Environment
+from ....launch.inside import rehearsal
+from ..plan import LOSS_SCALE, turns
+from . import BASIC_AXES, features
+
+if TYPE_CHECKING:
+    from ....launch.inside.job import Seat
+    from ..workload import Workload
+
+PACKAGES = ("accelerate",)
+EXPRESSES = (*BASIC_AXES, "comm_hook", "compile")
+# Those that its DistributedDataParallelKwargs has.
+_DDP_OPTIONS = {"static_graph", "find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view"}
+
+
+def imports(environment: Environment) -> tuple[str, ...]:
+    return ("accelerate",)
+
+
+def unsupported(cell: Cell, environment: Environment) -> str:
+    for name in cell.ddp_options().keys() - _DDP_OPTIONS:
+        return f"accelerate does not pass {name} on to DDP"
+    if cell.world_size == 1:
+        return "accelerate does not use DDP for one process"
+    if cell.precision is Precision.FP16 and environment.device == "cpu":
+        return "accelerate ignores fp16 on CPU"
+    return ""
+
+
+def fit_to_the_device() -> None:
+    # accelerate gives DDP the local rank as its GPU, which ranks that share one do not have.
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    if rehearsal.wanted():
+        rehearsal.give_accelerate_a_scaler()
+
+
+def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+    from accelerate import Accelerator, DistributedDataParallelKwargs, GradScalerKwargs
+
+    fit_to_the_device()
+    automatic = cell.optimization is Optimization.AUTOMATIC
+    accelerator = Accelerator(
+        cpu=seat.device == "cpu",
+        mixed_precision={Precision.FP32: "no", Precision.BF16: "bf16", Precision.FP16: "fp16"}[cell.precision],
+        gradient_accumulation_steps=cell.accumulate_grad_batches if automatic else 1,
+        kwargs_handlers=[DistributedDataParallelKwargs(**cell.ddp_options()), GradScalerKwargs(init_scale=LOSS_SCALE)],
+    )
+    workload.checkpoint(cell.checkpointing)
+    features.compile_losses(workload, cell)
+    model, *optimizers = accelerator.prepare(workload, *workload.optimizers())
+    features.add_comm_hook(model, cell)
+    for turn in turns(cell, seat.rank, workload.phases):
+        optimizer = optimizers[turn.phase]
+        if automatic:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(turn.batch)[0])
+                optimizer.step()
+                optimizer.zero_grad()
+            continue
+        if turn.first:
+            optimizer.zero_grad(set_to_none=True)
+        for only in range(workload.losses_per_phase):
+            sync = contextlib.nullcontext() if turn.sync else accelerator.no_sync(model)
+            with workload.phase(optimizers, turn.phase), sync:
+                accelerator.backward(model(turn.batch, turn.phase, only)[0] / cell.accumulate_grad_batches)
+        if turn.last:
+            optimizer.step()

@@ -1,0 +1,63 @@
+"""A raw torch loop. It has no automatic mode, so ``automatic`` is the recipe of torch's docs: ``no_sync``."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from ....core.cell import Cell, Strategy
+from ....core.outcome import Environment
+from ..plan import turns
+from . import BASIC_AXES, features, gradient_scaler
+
+if TYPE_CHECKING:
+    from ....launch.inside.job import Seat
+    from ..workload import Workload
+
+PACKAGES = ()
+_SHARDING = ("strategy", "sharded_units", "reduce_scatter_unused_params")
+EXPRESSES = (*BASIC_AXES, *_SHARDING, "optimizer", "comm_hook", "uneven_inputs", "compile")
+
+
+def imports(environment: Environment) -> tuple[str, ...]:
+    return ()
+
+
+def unsupported(cell: Cell, environment: Environment) -> str:
+    return ""
+
+
+def _wrap(workload: Workload, cell: Cell, device: str) -> Any:
+    from torch.nn.parallel import DistributedDataParallel
+
+    if cell.strategy is not Strategy.DDP:
+        return features.shard(workload, cell, device)
+    ddp = DistributedDataParallel(workload, None if device == "cpu" else [device], **cell.ddp_options())
+    features.add_comm_hook(ddp, cell)
+    return ddp
+
+
+def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+    from ..workload import autocast
+
+    workload.checkpoint(cell.checkpointing)
+    features.compile_losses(workload, cell)
+    model = _wrap(workload.to(seat.device), cell, seat.device)
+    optimizers, scaler = features.optimizers(workload, cell), gradient_scaler(cell, seat.device)
+    with features.joining(model, optimizers, cell):
+        for turn in turns(cell, seat.rank, workload.phases):
+            optimizer = optimizers[turn.phase]
+            if turn.first:
+                optimizer.zero_grad(set_to_none=True)
+            # DDP arms itself in the forward, so each backward has a forward of its own.
+            for only in range(workload.losses_per_phase):
+                sync = contextlib.nullcontext() if turn.sync else features.no_sync(model, cell)
+                with workload.phase(optimizers, turn.phase), sync:
+                    with autocast(cell.precision, seat.device):
+                        loss = model(turn.batch, turn.phase, only)[0] / cell.accumulate_grad_batches
+                    (scaler.scale(loss) if scaler else loss).backward()
+            if turn.last and scaler:
+                scaler.step(optimizer)
+                scaler.update()
+            elif turn.last:
+                optimizer.step()

@@ -1,0 +1,98 @@
+"""The three things that the matrix asks of a process: survey a workload, train a cell, replay it."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ... import fixes
+from ...core.cell import Buckets, Cell, Traits
+from ...core.events.matrix import BatchesBuilt, ReplayEnded
+from ...core.trace import TraceWriter, read_trace
+from ...launch.inside.rank import seat
+from ...record.reference import Reference
+from . import drivers, plan
+from .builtin_workloads import BUILDERS
+from .determinism import make_repeatable, random_state, seed
+from .observer import Observer
+from .own_workload import OwnWorkload, WorkloadError, load_factory
+from .replay import CellReplay
+from .survey import SURVEYED_RANKS, survey
+from .workload import Workload, map_tensors
+
+_SURVEYED_BATCHES = 8
+
+
+def _build(name: str, folders: Sequence[str], count: int, ranks: int) -> Workload:
+    """The same workload in every process, set to compute the same numbers in each."""
+    make_repeatable(seat().device)
+    seed(0, seat().device)
+    if name in BUILDERS:
+        return BUILDERS[name](count, ranks)
+    factory = load_factory(name, folders)
+    seed(0, seat().device)  # again: only some processes have had to import the module
+    return OwnWorkload(factory, count)
+
+
+def _digests(values: Sequence[Any], trace: TraceWriter) -> tuple[str, ...]:
+    found = []
+    for value in values:
+        parts: list[str] = []
+        map_tensors(lambda tensor, parts=parts: parts.append(trace.store(tensor, keep_values=False).digest), value)
+        found.append(hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16] if parts else "")
+    return tuple(found)
+
+
+def survey_workload(name: str, folders: Sequence[str]) -> tuple[Traits, list[str]]:
+    """Also returns the modules of transformers that it loaded, which take seconds if each rank imports them."""
+    workload = _build(name, folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
+    if isinstance(workload, OwnWorkload):
+        distinct = set(_digests(workload.batches, TraceWriter(Path(seat().folder), "survey")))
+        if len(workload.batches) < 2 or (len(distinct) < 2 and "" not in distinct):
+            raise WorkloadError(
+                "all batches are equal, so a missing sync would not show. Give at least two that differ."
+            )
+    libraries = {type(module).__module__ for module in workload.modules()}
+    return survey(workload.to(seat().device)), sorted(name for name in libraries if name.startswith("transformers."))
+
+
+def train_cell(cell: Cell, folders: Sequence[str], fix_ids: Sequence[str], prepare: Callable[[], None] | None) -> None:
+    """Writes the trace ``rank<N>``."""
+    workload = _build(cell.workload, folders, plan.batch_count(cell), cell.world_size)
+    if cell.buckets is Buckets.MANY and drivers.release(torch.__version__) < (2, 4):
+        # Before torch 2.4, bucket_cap_mb does not cap the first bucket, which would hold a small model whole.
+        torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1
+    fixes.apply(*fix_ids)
+    if prepare:
+        prepare()
+    with Observer(TraceWriter(Path(seat().folder), f"rank{seat().rank}"), workload) as observer:
+        if cell.has_own_workload:
+            observer.trace.write(BatchesBuilt(_digests(workload.batches, observer.trace)))
+        drivers.driver(cell.framework).train(workload, cell, seat())
+        observer.finish()
+
+
+def replay_cell(cell: Cell, folders: Sequence[str], again: bool) -> None:
+    """Writes ``replay`` and ``large_batch``, or ``again``: a second replay, with other luck and in another order."""
+    folder, device = Path(seat().folder), seat().device
+    workload = _build(cell.workload, folders, plan.batch_count(cell), cell.world_size).to(device)
+    trace = TraceWriter(folder, "again" if again else "replay")
+    with Reference(trace, workload.model, [read_trace(folder, "rank0")]) as reference:
+        replay = CellReplay(workload, cell, device, reference)
+        if cell.has_own_workload:
+            trace.write(BatchesBuilt(_digests(workload.batches, trace)))
+        seed(1 + again, device)
+        if not again:
+            replay.run(TraceWriter(folder, "large_batch"))
+            return
+        luck, before = random_state(device), _buffers(workload, trace)
+        replay.run(None, in_reverse=True)
+        changed = tuple(name for name, digest in _buffers(workload, trace).items() if digest != before.get(name))
+        trace.write(ReplayEnded(drew_random_numbers=luck != random_state(device), changed_buffers=changed))
+
+
+def _buffers(workload: Workload, trace: TraceWriter) -> dict[str, str]:
+    return {name: trace.store(buffer, keep_values=False).digest for name, buffer in workload.named_buffers()}

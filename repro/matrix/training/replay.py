@@ -1,0 +1,116 @@
+"""One device trains on what the ranks trained on, with no DDP, checkpointing, framework or ``.grad`` accumulation."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+from typing import Any, Iterator, Sequence
+
+import torch
+
+from ...core.cell import Cell, Precision, Strategy, UnevenInputs
+from ...core.events.matrix import NoLargeBatch
+from ...core.gradient_sum import GradientSum
+from ...core.trace import Step, TraceWriter
+from ...record.reference import Reference
+from .plan import WINDOWS, ranks_training
+from .workload import Workload, autocast, map_tensors, parameters_of
+
+_LONGEST_REASON = 200
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """The gradient is ``weight`` times the mean. The factor ``of_the_scaler`` is only for the length of a backward."""
+
+    of_the_scaler: float
+    weight: float
+
+
+class CellReplay:
+    def __init__(self, workload: Workload, cell: Cell, device: str, reference: Reference) -> None:
+        self._workload, self._cell, self._device, self._reference = workload, cell, device, reference
+        self._optimizers = workload.optimizers()
+
+    def run(self, large_batch: TraceWriter | None, in_reverse: bool = False) -> None:
+        """``in_reverse`` turns each step's micro-batches round, which a model that keeps state cannot hide."""
+        for window, phase in itertools.product(range(WINDOWS), range(self._workload.phases)):
+            indices, weight = self._micro_batches(window)
+            theirs = next(iter(self._reference.theirs), Step({}))
+            batches = list(map(self._workload.batch, indices[::-1] if in_reverse else indices))
+            scale = _Scale(theirs.loss_scale, weight)
+            gradients = self._gradients(batches, phase, scale)
+            if large_batch:
+                large_batch.write(self._as_one_batch(large_batch, indices, phase, scale, gradients))
+            self._step(phase, gradients, theirs.skipped)
+
+    def _micro_batches(self, window: int) -> tuple[list[int], float]:
+        """Those of the ranks that still train, and the weight of their mean. Under ``join``, a rank that has run out
+        counts as a gradient of zero."""
+        world, training = self._cell.world_size, ranks_training(self._cell, window)
+        size = self._cell.accumulate_grad_batches * world
+        indices = [index for index in range(window * size, (window + 1) * size) if index % world < training]
+        return indices, training / world if self._cell.uneven_inputs is UnevenInputs.JOIN else 1.0
+
+    @contextlib.contextmanager
+    def _weights_as_computed_with(self) -> Iterator[None]:
+        """A sharded model gathers its weights in bf16, also those that autocast would leave alone."""
+        in_bf16 = self._cell.strategy is not Strategy.DDP and self._cell.precision is Precision.BF16
+        exact = {parameter: parameter.data for parameter in self._workload.parameters() if in_bf16}
+        for parameter, values in exact.items():
+            parameter.data = values.bfloat16()
+        try:
+            yield
+        finally:
+            for parameter, values in exact.items():
+                parameter.data = values
+
+    def _step(self, phase: int, gradients: GradientSum, skipped: bool) -> None:
+        for name, parameter in self._trained_by(phase).items():
+            parameter.grad = gradients.totals[name]
+        self._reference.norms = gradients.norms
+        if skipped:
+            self._reference.skip(self._optimizers[phase])
+        else:
+            self._optimizers[phase].step()
+
+    def _as_one_batch(
+        self, trace: TraceWriter, indices: Sequence[int], phase: int, scale: _Scale, of_parts: GradientSum
+    ) -> Step | NoLargeBatch:
+        try:
+            batch = map_tensors(lambda *parts: torch.cat(parts), *map(self._workload.batch, indices))
+            gradients = self._gradients([batch], phase, scale)
+        except Exception as error:
+            if not self._cell.has_own_workload:
+                raise
+            return NoLargeBatch(f"{type(error).__name__}: {error}"[:_LONGEST_REASON])
+        stored = {}
+        for name, total in gradients.totals.items():
+            stored[name] = None if total is None else trace.store(self._reference.abridged(total))
+        return Step(stored, norms=of_parts.norms)
+
+    def _trained_by(self, phase: int) -> dict[str, Any]:
+        owned = set(map(id, parameters_of(self._optimizers[phase])))
+        return {name: parameter for name, parameter in self._reference.parameters.items() if id(parameter) in owned}
+
+    def _gradients(self, batches: Sequence[Any], phase: int, scale: _Scale) -> GradientSum:
+        """The gradient of the mean loss over ``batches``."""
+        parameters = self._trained_by(phase)
+        gradients = GradientSum(parameters)
+        # Half precision rounds by the size of the loss, so that is scaled as on a rank, and the rest after.
+        share = min(len(batches), self._cell.accumulate_grad_batches)
+        rest = scale.of_the_scaler * len(batches) / share / scale.weight
+        dtypes = {name: parameter.dtype for name, parameter in parameters.items()}
+        for batch in batches:
+            with self._workload.phase(self._optimizers, phase), self._weights_as_computed_with():
+                with autocast(self._cell.precision, self._device):
+                    losses = self._workload.losses(batch, phase)
+                for loss in losses:
+                    scaled = loss / share * scale.of_the_scaler
+                    parts = torch.autograd.grad(scaled, list(parameters.values()), retain_graph=True, allow_unused=True)
+                    for name, part in zip(parameters, parts):
+                        if part is not None:
+                            part = part.to(dtypes[name]) / rest
+                            gradients.add(name, part, float(part.norm()))
+        return gradients

@@ -1,0 +1,99 @@
+"""FSDP2 and HSDP: the optimizer holds a shard, and a gathered parameter takes its place in forward and backward.
+
+torch has no public way from the one to the other. The private names here are those of torch 2.4 to 2.13, and a release
+without them makes ``check`` inconclusive.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, Iterable, NamedTuple
+
+import torch
+
+from . import dtensor
+from .layout import HeldBack, Layout
+
+# What torchtitan and accelerate call the dimensions of a mesh along which ranks share out one sample.
+_WITHIN_A_SAMPLE = ("cp", "sp")
+
+
+class _Managed(NamedTuple):
+    """torch's ``FSDPParamGroup`` and ``FSDPParam``."""
+
+    unit: Any
+    parameter: Any
+
+
+def _units(module: Any) -> list[Any]:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    units = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, units))
+
+
+def in_use() -> bool:
+    """Whether ``fully_shard`` has been called."""
+    return bool(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None))
+
+
+def _splits_samples(mesh: Any) -> bool:
+    if hasattr(mesh, "_get_root_mesh"):
+        root = mesh._get_root_mesh()
+    else:
+        root = torch.distributed.device_mesh._mesh_resources.get_root_mesh(mesh)
+    return any(name in _WITHIN_A_SAMPLE and size > 1 for name, size in zip(root.mesh_dim_names or (), root.shape))
+
+
+class Fsdp2:
+    def __init__(self) -> None:
+        self._managed: dict[int, _Managed] = {}  # by the id of the shard
+
+    def survey(self, modules: Iterable[Any]) -> dict[int, Any]:
+        shards = {}
+        for module in modules:
+            for unit in _units(module):
+                for managed in unit.fsdp_params:
+                    self._managed[id(managed.sharded_param)] = _Managed(unit, managed)
+                    home = managed._module_info
+                    shards[id(getattr(home.module, home.param_name))] = managed.sharded_param
+        return shards
+
+    def manages(self, parameter: Any) -> bool:
+        managed = self._managed.get(id(parameter))
+        return managed is not None and managed.parameter.sharded_param is parameter
+
+    def layout(self, parameter: Any) -> Layout:
+        unit, managed = self._managed[id(parameter)]
+        mesh, policy = managed.mesh_info.mesh, unit.mp_policy
+        within_samples = _splits_samples(mesh)
+        dtypes = filter(None, (policy.param_dtype, policy.reduce_dtype))
+        return Layout(
+            readable=not (managed.is_dtensor or within_samples) and type(parameter._local_tensor) is torch.Tensor,
+            copy=dtensor.ranks_of_one_copy(parameter),
+            peers=() if within_samples else tuple(mesh.mesh.flatten().tolist()),
+            coarse=any(torch.finfo(dtype).bits < 32 for dtype in dtypes),
+            zeros_for_unused=bool(getattr(unit, "reduce_scatter_unused_params", False)),
+        )
+
+    def in_forward(self, parameter: Any) -> Any:
+        return getattr(self._managed[id(parameter)].parameter, "_unsharded_param", None)
+
+    def on_local_gradient(self, parameter: Any, arrived: Callable[[Any], None]) -> Callable[[], None]:
+        gathered = self.in_forward(parameter)
+        if gathered is None or not gathered.requires_grad:  # its unit has not run
+            return lambda: None
+        return gathered.register_hook(arrived).remove
+
+    def reduced_gradient(self, parameter: Any) -> Any:
+        return parameter.grad
+
+    def held_back(self, parameter: Any) -> HeldBack | None:
+        unit, managed = self._managed[id(parameter)]
+        gathered = self.in_forward(parameter)
+        if managed.unsharded_accumulated_grad is not None or (gathered is not None and gathered.grad is not None):
+            return HeldBack.FROM_THE_SYNC
+        if unit._partial_reduce_output is not None and parameter.requires_grad:
+            return HeldBack.FROM_THE_REPLICAS
+        return None

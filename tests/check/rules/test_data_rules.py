@@ -1,0 +1,175 @@
+"""The rules for data beyond the watched batches: each speaks on its fault, and not on the nearest evidence."""
+
+import dataclasses
+from typing import NamedTuple
+
+import pytest
+from staging import accumulated, backward, epoch, mean_over, run, sound, step
+
+from repro.check import rulebook
+from repro.check.evidence import Evidence
+from repro.core.events.backward import Feed, LossReading, ModuleInput, Term, TrainerSeen
+from repro.core.events.data import BatchDrawn, LoaderBuilt, PassBegan, Sharding
+from repro.core.events.samples import (
+    Evaluated,
+    LookedAhead,
+    NextEpoch,
+    NoiseDrawn,
+    Part,
+    PassSurveyed,
+    Sample,
+    Shuffled,
+    WorkersInStep,
+)
+from repro.launch.supervisor import Stop
+
+CUT_SHORT = {"ends": ({}, {}), "stop": Stop.ENOUGH}
+
+
+class Case(NamedTuple):
+    rule: str
+    says: str
+    fires: Evidence
+    silent: Evidence
+
+
+def surveying(contents, indices=None, members=None, **sharding):
+    """``contents``, ``indices`` and ``members`` are by rank."""
+
+    def script(rank):
+        samples = tuple(map(Sample, (indices or contents)[rank], map(str, contents[rank])))
+        part = members and Part("train.py:split", 0.5, tuple(members[rank]))
+        began, *rest = epoch(rank, **sharding)
+        return [
+            dataclasses.replace(began, length=2500),
+            rest,
+            PassSurveyed(1, 0, 10_000, 10_000, (rank,), samples, part),
+        ]
+
+    return run(script)
+
+
+def fed(batches, evaluated=((), ())):
+    def script(rank):
+        steps = [[backward(rank, feed=Feed((ModuleInput(batch, 4),))), step()] for batch in batches[rank]]
+        return [list(map(Evaluated, evaluated[rank])), steps]
+
+    return run(script)
+
+
+def after_an_epoch(*events):
+    return run(lambda rank: [epoch(rank), *events])
+
+
+def before_steps(events_of_rank):
+    return run(lambda rank: [[event, backward(rank, feed=FOUR_ROWS), step()] for event in events_of_rank(rank)])
+
+
+def shuffling(pools):
+    return before_steps(lambda rank: [Shuffled("train.py:shuffle", 1000, str(rank), (pools[rank],))])
+
+
+def skipping(skipped, lengths=(100, 100), **began):
+    def script(rank):
+        draws = [BatchDrawn(1, 1, tuple(f"{rank} {batch} {row}" for row in "abcd")) for batch in range(9)]
+        steps = [[drawn] if batch == skipped[rank] else [drawn, sound(rank)] for batch, drawn in enumerate(draws)]
+        return [PassBegan(1, "train.py:loader", lengths[rank], looped=True, **began), steps]
+
+    return run(script, **CUT_SHORT)
+
+
+def cycling(cached):
+    def script(rank):
+        began, *rest = epoch(rank)
+        return [dataclasses.replace(began, cached=cached, by_epoch=True), rest, [sound(rank)] * 3]
+
+    return run(script)
+
+
+def in_the_trainer(*multipliers):
+    losses = [mean_over(times=times) for times in multipliers]
+    return run(lambda rank: [TrainerSeen(False, counts=True, averages_tokens=True), accumulated(rank, *losses)])
+
+
+FOUR_ROWS = Feed((ModuleInput("", 4),))
+HALVES, OVERLAPPING = (range(100), range(100, 200)), (range(100), range(50, 150))
+APART = surveying(HALVES)
+CASES = [
+    Case("trainer_takes_a_mean_for_a_share", "4 times", in_the_trainer(2, 2), in_the_trainer(0.4, 0.6)),
+    Case("trainer_takes_a_mean_for_a_share", "2 times", in_the_trainer(2), in_the_trainer(1)),
+    Case("epochs_overlap", "unsharded-data", surveying(OVERLAPPING), APART),
+    Case("epochs_overlap", "train.py:split", surveying(OVERLAPPING, members=HALVES), surveying(HALVES, members=HALVES)),
+    # Each rank reads a file of its own, or the data is full of duplicates.
+    Case("epochs_overlap", "split-differs", surveying(OVERLAPPING, HALVES), surveying(HALVES, (range(100),) * 2)),
+    Case("epochs_overlap", "repeats", surveying(OVERLAPPING), surveying(([*range(50)] * 2,) * 2, HALVES)),
+    Case("extent_of_the_survey", "beyond the watched batches", run(epoch, **CUT_SHORT), APART),
+    Case(
+        "sharded_twice", "samples-left-out", surveying(HALVES, members=HALVES), surveying(HALVES, members=OVERLAPPING)
+    ),
+    Case("shuffled_apart", "train.py:shuffle", shuffling("aa"), shuffling("ab")),
+    Case("epoch_cached", "itertools.cycle", cycling(True), cycling(False)),
+    Case(
+        "next_epoch_repeats",
+        "the next epoch repeats",
+        after_an_epoch(LookedAhead(1), LookedAhead(1, NextEpoch.REPEATS)),
+        after_an_epoch(LookedAhead(1), LookedAhead(1, NextEpoch.NEVER_COMES)),
+    ),
+    Case("ranks_drift_apart", "ranks-skip-different-batches", skipping((None, 3)), skipping((3, 3))),
+    Case(
+        "ranks_drift_apart",
+        "uneven-inputs",
+        skipping((None, None), (99, 100)),
+        skipping((None, None), (99, 100), joined=True),
+    ),
+    Case(
+        "evaluation_counts_padding",
+        "1 sample twice",
+        after_an_epoch(LoaderBuilt("train.py:validation", Sharding(2, padding=1))),
+        after_an_epoch(LoaderBuilt("train.py:validation", Sharding(2, padding=-1))),
+    ),
+    # Shards that rotate between epochs, and a rank that evaluates all the data.
+    Case(
+        "streams_shifted", "rank 1 trains on the batches of rank 0", fed(("bcdef", "abcde")), fed(("abcdef", "defabc"))
+    ),
+    Case("streams_shifted", "only later", fed(("xyz", "abc"), ("abc", "")), fed(("xyz", "abc"), ("abcxyz", ""))),
+    Case(
+        "same_noise",
+        "same-noise-on-all-ranks",
+        before_steps(lambda rank: [NoiseDrawn("train.py:noise", 4, digest) for digest in "ab"]),
+        before_steps(lambda rank: [NoiseDrawn("train.py:noise", 8, digest) for digest in "ab"]),  # to be sliced
+    ),
+    Case(
+        "workers_draw_in_step",
+        "dataset.rng",
+        after_an_epoch(WorkersInStep(1, "dataset.rng")),
+        after_an_epoch(WorkersInStep(2, "dataset.rng")),
+    ),
+]
+
+
+def said(evidence, name):
+    ruling = rulebook.apply(evidence, [rule for rule in rulebook.all_rules() if rule.examine.__name__ == name])
+    found = ruling.findings + ruling.warnings
+    return [f"{one.id}: {one.summary}: {one.location} {one.detail}. {one.advice}" for one in found] + [*ruling.limits]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.rule}-{case.says}")
+def test_a_rule_speaks_only_on_its_fault(case):
+    [sentence] = said(case.fires, case.rule)
+    assert case.says in sentence
+    assert said(case.silent, case.rule) == []
+
+
+def test_a_trainer_that_counts_each_ranks_own_tokens_is_told_its_flag():
+    def script(rank):
+        loss = LossReading((Term("Sum", False, 4, gradient=1 / (4 + rank), divided=1 / (4 + rank)),))
+        return [TrainerSeen(False, counts=True, averages_tokens=False), backward(rank, loss=loss), step()]
+
+    assert said(run(script), "unequal_between_ranks")[0].endswith(
+        "Set average_tokens_across_devices=True in the TrainingArguments."
+    )
+
+
+def test_a_script_that_has_a_distributed_sampler_is_not_advised_to_get_one():
+    assert "Give the loader a DistributedSampler" in said(surveying(OVERLAPPING, replicas=0), "epochs_overlap")[0]
+    assert "Give the loader a DistributedSampler" not in said(surveying(OVERLAPPING), "epochs_overlap")[0]

@@ -1,0 +1,284 @@
+"""check loses no file, at each level of isolation, and a write that it cannot redirect is never the user's crash."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from repro.check.isolation import landlock, scratch
+
+FILES = (
+    *("last.ckpt", "best.ckpt", "model.safetensors", "scores.npy", "old/1.ckpt", "previous/kept.ckpt", "notes.txt"),
+    *("table.bin", "traced.pt", "run7/old.pt", "linked.pt", "private.key", "stale.pt"),
+)
+SETTINGS = {"overlay": "1", "landlock": "0", "python": "python"}
+DDP_REPRO = str(Path(sys.executable).with_name("ddp-repro"))
+# Root may write anywhere. Without these capabilities it is held to a file's mode like anyone else.
+WITHOUT_PRIVILEGE = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"] * (os.getuid() == 0)
+# A process can have one interceptor only, as under some container runtimes.
+TAKEN = "import os, sys; from repro.check.isolation import seccomp as s; "
+TAKEN += "os.set_inheritable(s.listen([s._returns(s._ALLOW)]), True); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+@pytest.fixture
+def level(request, monkeypatch):
+    if request.param == "overlay" and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no mount namespace")
+    if request.param == "landlock" and not landlock.version():
+        pytest.skip("this kernel has no Landlock")
+    monkeypatch.setenv("DDP_REPRO_SANDBOX", SETTINGS[request.param])
+    return request.param
+
+
+def at(*levels):
+    return pytest.mark.parametrize("level", levels, indirect=True)
+
+
+def snapshot(folder):
+    found = {}
+    for path in [folder, *folder.rglob("*")]:
+        status = path.lstat()
+        found[path] = (path.is_file() and path.read_bytes(), status.st_mode, status.st_mtime_ns, status.st_nlink)
+    return found
+
+
+def fill(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("precious")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@at(*SETTINGS)
+def test_no_file_changes_although_the_script_sees_its_writes(level, check, forked, scripts, work):
+    elsewhere = work.parent / "runs"
+    fill(work, "train.log")
+    fill(elsewhere, *FILES)
+    (elsewhere / "link").symlink_to(work / "train.log")
+    (elsewhere / "runs.db").touch()
+    before = snapshot(work), snapshot(elsewhere)
+    programs = ["--programs"] * (level != "python")
+    result = check(*forked, scripts / "writer.py", elsewhere, *programs, options=["--steps", "3"])
+    assert (result.verdict, result.steps) == ("match", 3), result.text
+    assert (snapshot(work), snapshot(elsewhere)) == before
+    assert any("shielded from Python" in line for line in result.not_checked) == (level == "python")
+
+
+SHELL = """
+set -e
+mkdir -p out/logs out/ckpt
+mkdir -p out/logs
+echo one | tee out/logs/a.log > /dev/null
+echo two >> out/logs/a.log
+echo lost > train.log
+cp -a old out/ckpt/copy
+mv old moved
+rm moved/1.ckpt
+ln -s out/logs latest; ln -sfn out/ckpt latest
+sed -i s/precious/edited/ notes.txt
+chmod 600 key; touch key; truncate -s 2 table
+tar cf out/all.tar moved; rm -r many
+(cd kept && echo here > new)
+for turn in $(seq 50); do true & cd out; cd ..; done; test $(ls /proc/$$/fd | wc -l) -lt 20
+(mkdir -p run/1 && cd run/1 && test "$(env pwd -P)" = "$PWD" && cat ../../key > copy && cd -P ../.. && cat run/1/copy)
+echo $(cat out/logs/a.log train.log notes.txt table kept/new) $(stat -c %a key) $(find latest/ moved -type f | sort) *
+exit 7
+"""
+
+
+@at("overlay", "landlock")
+def test_a_shell_script_does_what_it_does_without_check_but_to_copies(level, check, work, tmp_path):
+    if level == "landlock" and os.uname().machine != "x86_64":
+        pytest.skip("only on x86-64 can a shell enter a folder that it has made")
+    fill(work, "train.log", "old/1.ckpt", "old/2.ckpt", "notes.txt", "key", "table", "kept/file")
+    fill(work, *(f"many/{number}" for number in range(1200)))
+    before = snapshot(work)
+    unwatched = subprocess.run(["sh", "-c", SHELL], cwd=shutil.copytree(work, tmp_path / "copy"), capture_output=True)
+    result = check("sh", "-c", SHELL)
+    assert (unwatched.returncode, result.output) == (7, unwatched.stdout.decode().strip())
+    assert "status 7" in result.reason
+    assert snapshot(work) == before
+
+
+SIGNALLED = """
+import os, signal, subprocess
+signal.signal(signal.SIGCHLD, lambda *_: None)  # as a DataLoader with workers does
+sender = subprocess.Popen(f"for turn in $(seq 20000); do kill -CHLD {os.getpid()}; done", shell=True)
+while sender.poll() is None:
+    os.stat(".")
+raise SystemExit("undisturbed")
+"""
+
+
+@at("landlock")
+def test_a_child_that_ends_interrupts_no_file_call(level, check):
+    assert check(sys.executable, "-c", SIGNALLED).output == "undisturbed"
+
+
+@at("overlay", "landlock")
+def test_a_folder_in_shared_memory_is_shielded_too(level, check, tmp_path):
+    folder = Path("/dev/shm") / f"test-{os.getpid()}"
+    try:
+        fill(folder, "last.ckpt")
+        result = check("sh", "-c", f"rm {folder}/last.ckpt && echo removed; exit 1")
+        assert (result.output, (folder / "last.ckpt").read_text()) == ("removed", "precious")
+    finally:
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("level", "statement", "named"),
+    [
+        ("landlock", "import os; os.system('mkfifo progress || true')", "mkfifo tried to make a pipe or socket at"),
+        ("python", "import subprocess; subprocess.run(['rm', 'stale.pt'])", "run `rm stale.pt`"),
+        ("python", "import os; os.mkdir('new'); torch._C.PyTorchFileWriter('new/a.pt')", "use new from native code"),
+    ],
+    indirect=["level"],
+)
+def test_the_steps_before_a_write_that_cannot_be_redirected_are_judged(
+    level, statement, named, check, forked, scripts, work
+):
+    fill(work, "stale.pt")
+    before = snapshot(work)
+    result = check(*forked, scripts / "interrupted.py", statement)
+    assert (result.verdict, result.steps, result.failures) == ("match", 3, []), result.text
+    assert named in result.not_checked[0]
+    assert "To watch further" in result.not_checked[0]
+    assert snapshot(work) == before
+
+
+@at("landlock")
+def test_a_rank_that_died_before_such_a_write_is_still_a_crash(level, check, forked, scripts):
+    dies = "import os; os.kill(os.getpid(), 9)"
+    result = check("sh", "-c", '"$@"; mkfifo done', "sh", *forked, scripts / "interrupted.py", dies)
+    assert (result.verdict, result.failures[0]["rank"]) == ("crash", 0), result.text
+
+
+@at("python")
+def test_a_file_that_is_really_missing_from_a_new_folder_is_the_scripts_crash(level, check, work):
+    (work / "train.py").write_text("import os\nos.mkdir('new')\nraise ValueError('new/last.ckpt does not exist')\n")
+    assert check(sys.executable, "train.py").verdict == "crash"
+
+
+@at("landlock")
+def test_with_no_step_before_such_a_write_the_verdict_is_inconclusive(level, check):
+    result = check("sh", "-c", "echo > run.sh; chmod +x run.sh; ./run.sh; echo went on")
+    assert (result.status, result.verdict) == (3, "inconclusive")
+    assert "tried to run" in result.reason
+
+
+@at("overlay")
+@pytest.mark.parametrize("launcher", [[], [sys.executable, "-c", TAKEN]], ids=["intercepted", "not intercepted"])
+def test_no_file_appears_beside_a_mount_point(level, launcher, work, tmp_path):
+    data = tmp_path / "data"
+    (data / "mounted").mkdir(parents=True)
+    (work / "train.py").write_text(f"import os\nos.makedirs('{data}', exist_ok=True)\nopen('{data}/new', 'w')\n")
+    mounted = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs none {data}/mounted && exec "$@"', "sh"]
+    command = [*mounted, *launcher, DDP_REPRO, "check", "--", sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert os.listdir(data) == ["mounted"]
+    assert done.returncode == 3
+    assert "tried to write" in " ".join(done.stdout.split())
+
+
+@at("overlay")
+def test_the_job_can_start_a_container_and_is_held_in_it(level, check, work):
+    fill(work, "last.ckpt")
+    (work / "image").mkdir()
+    before = snapshot(work)
+    inside = "mount -t tmpfs none /usr/share && mount --bind . /usr/share && rm /usr/share/last.ckpt && ls"
+    beside = f"touch /test-{os.getpid()} 2> /dev/null || echo held"
+    result = check("unshare", "-rm", "sh", "-c", f"{inside}; {beside}; grep NoNewPrivs /proc/self/status; exit 1")
+    ours = [line for line in Path("/proc/self/status").read_text().splitlines() if "NoNewPrivs" in line]
+    assert result.output.split() == ["image", "held", *ours[0].split()]
+    assert snapshot(work) == before
+
+
+@at(*SETTINGS)
+def test_an_error_that_the_script_gets_without_check_is_its_own_crash(level, work):
+    fill(work, "locked/model.pt")
+    (work / "locked").chmod(0o555)
+    (work / "train.py").write_text("import os\nos.mkdir('new')\nopen('locked/new.pt', 'w')\n")
+    command = [*WITHOUT_PRIVILEGE, DDP_REPRO, "check", "--", *WITHOUT_PRIVILEGE, sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert done.stdout.startswith("crash: "), done.stdout + done.stderr
+    assert "PermissionError" in done.stdout
+
+
+@at("landlock")
+def test_landlock_holds_native_code_where_calls_cannot_be_intercepted(level, work):
+    fill(work, "last.ckpt")
+    (work / "train.py").write_text("import _io\nopen('new', 'w')\n_io.FileIO('last.ckpt', 'w')\n")
+    before = snapshot(work)
+    command = [sys.executable, "-c", TAKEN, DDP_REPRO, "check", "--", sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert (done.returncode, snapshot(work)) == (3, before)
+    assert "write from native code" in " ".join(done.stdout.split())
+    assert "warning: " in done.stderr
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_each_version_of_landlock_is_asked_for_what_it_knows(version, work, tmp_path):
+    if landlock.version() < version:
+        pytest.skip("this kernel's Landlock is older")
+    fill(tmp_path, "last.ckpt")
+    script = f"""
+import os, contextlib
+from repro.check.isolation import landlock
+from repro.check.rank.shadow import Shadow
+landlock.restrict([{str(work)!r}], {version})
+shadow = Shadow({str(work)!r})
+shadow.rename(shadow.locate({str(tmp_path / "last.ckpt")!r}), shadow.locate({str(tmp_path.parent / "moved")!r}))
+print(open(shadow.locate({str(tmp_path.parent / "moved")!r}).actual).read())
+for harm in (lambda: os.remove('last.ckpt'), lambda: open('last.ckpt', 'a'), lambda: os.truncate('last.ckpt', 3)):
+    with contextlib.suppress(PermissionError):
+        harm()
+        print('let through')
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    truncates = version < landlock.STOPS_TRUNCATION
+    assert done.stdout.splitlines() == ["precious", *["let through"] * truncates], done.stderr
+
+
+@at(*SETTINGS)
+def test_the_warning_comes_before_the_job_and_only_without_the_kernels_help(level, work, tmp_path):
+    with open(tmp_path / "said", "w") as said:
+        command = [DDP_REPRO, "check", "--", "sh", "-c", f"cat {said.name}; exit 1"]
+        done = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, stderr=said, text=True)
+    assert "| ddp-repro: watching" in done.stdout
+    assert ("| ddp-repro: warning: with neither" in done.stdout) == (level == "python")
+
+
+@at(*SETTINGS)
+def test_nothing_goes_on_after_sigkill_and_the_next_run_tidies_up(level, ddp_repro, work, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    fill(work, "last.ckpt")
+    script = "(setsid sleep 601 &); sh -c 'sleep 602; rm last.ckpt'; rm last.ckpt"
+    checking = psutil.Popen([DDP_REPRO, "check", "--", "sh", "-c", script], cwd=work)
+    try:
+        wait_for(lambda: [child.name() for child in checking.children(recursive=True)].count("sleep") == 2)
+        job = checking.children(recursive=True)
+        ddp_repro("check", "--", "true")
+        assert len(list(tmp_path.glob("ddp-*"))) == 1  # its owner lives
+    finally:
+        checking.kill()
+        checking.wait()
+    wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in job))
+    assert (work / "last.ckpt").read_text() == "precious"
+    (abandoned,) = tmp_path.glob("ddp-*")
+    fill(tmp_path, f"ddp-results/{scratch.LOCK}")
+    (tmp_path / "ddp-copy").mkdir()
+    shutil.copy(abandoned / scratch.LOCK, tmp_path / "ddp-copy")
+    ddp_repro("check", "--", "true")
+    assert sorted(path.name for path in tmp_path.glob("ddp-*")) == ["ddp-copy", "ddp-results"]

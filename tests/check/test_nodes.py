@@ -1,0 +1,94 @@
+"""A job of two torchrun agents on loopback, each with a check and a temporary folder of its own."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import AuthenticationError
+from pathlib import Path
+
+import pytest
+
+from repro.check.nodes import Nodes
+from repro.check.rank import meeting
+from repro.core.events.nodes import NodeState
+from repro.launch import links
+
+BIN = Path(sys.executable).parent
+
+
+def agent(node, port, *script):
+    where = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", "127.0.0.1", "--master-port", port]
+    return [str(BIN / "torchrun"), *where, "--nproc-per-node", "1", *map(str, script)]
+
+
+@pytest.fixture
+def on_two_nodes(port, tmp_path_factory, work):
+    def run(*script, watched=(0, 1)):
+        """The exit status and the JSON of each node that is watched."""
+        homes, started = [tmp_path_factory.mktemp("n") for _ in range(2)], []
+        for node, home in enumerate(homes):
+            check = [BIN / "ddp-repro", "check", "--steps", "3", "--json", home / "check.json", "--"]
+            command = [*(check if node in watched else ()), *agent(node, port, *script)]
+            started.append(subprocess.Popen(command, cwd=work, env={**os.environ, "TMPDIR": str(home)}))
+        try:
+            return [(started[n].wait(300), json.loads((homes[n] / "check.json").read_text())) for n in watched]
+        finally:
+            for process in started:
+                process.terminate()
+                process.wait()
+
+    return run
+
+
+@pytest.mark.parametrize(("case", "status", "bugs"), [("everyday", 0, []), ("local_clip", 1, ["shard-local-scale"])])
+def test_every_node_gives_the_whole_jobs_verdict(case, status, bugs, on_two_nodes, scripts):
+    for exit_status, result in on_two_nodes(scripts / "sharded.py", case):
+        assert (exit_status, [finding["bug"] for finding in result["findings"]]) == (status, bugs), result["reason"]
+        assert (result["world_size"], result["steps"]) == (2, 3)
+
+
+def test_a_node_that_is_not_watched_leaves_the_verdict_open(on_two_nodes, scripts):
+    [(status, result)] = on_two_nodes(scripts / "sharded.py", "everyday", watched=[0])
+    assert status == 3
+    assert "only 1 of the 2 ranks" in result["reason"]
+
+
+def test_one_check_watches_a_script_that_starts_both_agents(check, port, scripts):
+    first, second = (shlex.join(agent(node, port, scripts / "sharded.py", "same_data")) for node in range(2))
+    assert check("sh", "-c", f"{first} & {second}; wait").bugs == ["unsharded-data"]
+
+
+@pytest.fixture
+def head(tmp_path, monkeypatch):
+    def invite(master):
+        (tmp_path / meeting.REQUEST).write_text(master)
+        nodes.compare_notes(ALONE)
+        return (tmp_path / meeting.ANSWER).read_text().split()
+
+    monkeypatch.setattr("repro.check.nodes._LOCAL_RANKS_SECONDS", -1)
+    nodes = Nodes(tmp_path)
+    yield nodes, invite
+    nodes.close()
+
+
+ALONE = NodeState((0,), 2, (), 0, False, False, False, None, 0.0, 1)
+
+
+def test_a_caller_without_the_key_is_turned_away(head):
+    nodes, invite = head
+    host, port, _ = invite("127.0.0.1")
+    assert host == "127.0.0.1"
+    socket.create_connection((host, int(port))).close()
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(links.call, host, int(port), "another key", 30)
+        while not calling.done():
+            assert nodes.compare_notes(ALONE) == [ALONE]
+    assert isinstance(calling.exception(), AuthenticationError)
+
+
+def test_a_job_without_a_master_address_is_not_listened_for(head):
+    assert head[1]("") == []

@@ -1,0 +1,115 @@
+import functools
+import itertools
+import json
+
+import pytest
+
+from repro import catalogue
+from repro.core.cell import AXES
+from repro.core.outcome import Attempt, Environment, Prediction, Verdict
+from repro.matrix import support
+from repro.matrix.choices import parse_filters
+from repro.matrix.hunt.draws import PLAINEST, Draws, features
+from repro.matrix.hunt.hunter import Hunter
+from repro.matrix.hunt.quarry import Quarry
+from repro.matrix.hunt.shrinking import shrink
+
+STACK = Environment("2.13.0", "2.6.6", None, "5.27.1", "1.16.0")
+
+
+def can_run(cell):
+    return Prediction(Verdict.UNSUPPORTED if support.stack_lacks(cell, STACK) else Verdict.MATCH)
+
+
+def drawn(seed, count, *only):
+    return list(itertools.islice(Draws(seed, parse_filters(only), can_run), count))
+
+
+def all_but(*varying):
+    """Filters that hold every other axis at its plainest."""
+    named = {text.partition("=")[0] for text in varying}
+    return [*varying, *(f"{name}={getattr(PLAINEST, name)}" for name in AXES if name not in named)]
+
+
+def test_the_seed_decides_the_cells_and_none_comes_twice():
+    assert drawn(1, 200) == drawn(1, 200) != drawn(2, 200)
+    assert len(set(drawn(1, 200))) == 200
+
+
+def test_a_few_hundred_cells_cover_every_pair_of_features_of_raw_ddp():
+    cells = drawn(0, 500, "framework=torch", "strategy=ddp", "compile=none")
+    covered = {pair for cell in cells for pair in itertools.combinations(features(cell), 2)}
+    singles = dict.fromkeys(sorted({one for cell in cells for one in features(cell)}, key=str))
+    wanted = {frozenset(pair) for pair in itertools.combinations(singles, 2) if pair[0][0] != pair[1][0]}
+    assert len(wanted) > 300
+    assert wanted - set(map(frozenset, covered)) == set()
+
+
+def test_a_small_space_is_drawn_whole_and_then_ends():
+    assert len(drawn(0, 100, *all_but("static_graph=false,true", "precision=32,16,bf16"))) == 6
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    cell = PLAINEST.changed({"static_graph": True, "accumulate_grad_batches": 3, "world_size": 4, "workload": "bert"})
+    smallest = shrink(cell, lambda cell: cell.accumulate_grad_batches > 1 and cell.world_size > 2)
+    assert features(smallest) == [("accumulate_grad_batches", 2), ("world_size", 3)]
+
+
+def plant_a_fault_in_torch():
+    """Gradients are 1% off where bucket views meet accumulation."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    no_sync = DistributedDataParallel.no_sync
+
+    def faulty(ddp):
+        if ddp.gradient_as_bucket_view and not hasattr(ddp, "planted"):
+            ddp.planted = next(ddp.parameters()).register_hook(lambda gradient: gradient * 1.01)
+        return no_sync(ddp)
+
+    DistributedDataParallel.no_sync = faulty
+
+
+def hunt(prover, only):
+    hunter = Hunter(prover, Quarry(prover.launcher.environment, 0, 10), parse_filters(only), lambda: None)
+    hunter.hunt(2)
+    return hunter.quarry
+
+
+def test_a_fault_planted_in_torch_is_shrunk_to_its_trigger(prover, monkeypatch):
+    monkeypatch.setattr(prover, "attempt", functools.partial(prover.attempt, prepare=plant_a_fault_in_torch))
+    crowd = ("accumulate_grad_batches=3", "precision=bf16", "workload=tied", "comm_hook=allreduce", "buckets=many")
+    quarry = hunt(prover, all_but("gradient_as_bucket_view=false,true", "optimizer=local,zero", *crowd))
+    (family,) = quarry.families
+    assert (quarry.tried, family.cells, family.verdict, family.bug) == (4, 2, "mismatch", None)
+    assert features(family.cell) == [("accumulate_grad_batches", 2), ("gradient_as_bucket_view", True)]
+
+
+@pytest.mark.parametrize(("hidden", "bug"), [(False, "join-comm-hook"), (True, None)])
+def test_a_family_is_explained_only_by_the_catalogue(prover, monkeypatch, hidden, bug):
+    if hidden:
+        known = [bug for bug in catalogue.bugs() if not bug.id.startswith("join-")]
+        monkeypatch.setattr("repro.catalogue.prediction.bugs", lambda: known)
+    (family,) = hunt(prover, all_but("uneven_inputs=join,join_active", "comm_hook=fp16_compress")).families
+    assert (family.bug, features(family.cell)) == (bug, [("comm_hook", "allreduce"), ("uneven_inputs", "join_active")])
+
+
+def test_a_failure_that_does_not_come_again_is_no_family(prover, monkeypatch):
+    verdicts = itertools.chain([Verdict.MISMATCH], itertools.repeat(Verdict.MATCH))
+    monkeypatch.setattr(prover, "attempt", lambda cell: Attempt(next(verdicts)))
+    quarry = hunt(prover, all_but("static_graph=true"))
+    assert (quarry.families, [family.repeated for family in quarry.flaky]) == ((), [0])
+
+
+@pytest.mark.launches
+def test_the_command_writes_its_families_and_resumes(cli, tmp_path):
+    only, path = all_but("static_graph=true", "accumulate_grad_batches=1,2,3"), tmp_path / "hunt.json"
+    assert cli("hunt", "--minutes", "0.0001", "--backend", "gloo", "--json", path, "--only", *only)[0] == 0
+    assert json.loads(path.read_text())["tried"] == 1
+    status, output, _ = cli("hunt", "--resume", path, "--minutes", "5", "--html", tmp_path / "hunt.html")
+    found = json.loads(path.read_text())
+    (family,) = found["families"]
+    assert (status, found["kind"], found["tried"]) == (0, "hunt", 3)
+    assert (family["bug"], family["verdict"], family["cells"]) == ("static-graph-accumulation", "crash", 2)
+    assert family["cell"]["accumulate_grad_batches"] == 2
+    assert "static_graph + accumulate_grad_batches=2" in output
+    assert "static_graph + accumulate_grad_batches=2" in (tmp_path / "hunt.html").read_text()

@@ -1,0 +1,50 @@
+"""One test a cell of the suites in matrix.yaml."""
+
+import pytest
+
+from repro.core.outcome import Verdict
+from repro.matrix.suites import load_suite
+
+# A prime above every axis's number of values, so that a sample does not keep to one value of any.
+ONE_IN = 7
+
+
+def sampled(*suites):
+    """CI runs a sample of these suites, and ``nox -s suites`` the rest."""
+    cells = [cell for suite in suites for cell in load_suite(name=suite).cells()]
+    marks = [[], *[[pytest.mark.suites]] * (ONE_IN - 1)]
+    params = [pytest.param(cell, id=cell.id, marks=marks[index % ONE_IN]) for index, cell in enumerate(cells)]
+    return pytest.mark.parametrize("cell", params)
+
+
+def assert_as_predicted(outcome):
+    tracebacks = "".join(failure.traceback for failure in outcome.final.failures)
+    assert outcome.as_expected, f"{outcome.surprise}: {outcome.final.reason}\n{tracebacks}"
+    if outcome.attempt.verdict is Verdict.UNSUPPORTED:
+        pytest.skip(outcome.attempt.reason)
+
+
+def assert_proved(outcome):
+    assert_as_predicted(outcome)
+    assert outcome.final.verdict is Verdict.MATCH
+    assert outcome.final.max_error <= 1e-5
+
+
+@pytest.mark.parametrize("cell", load_suite(name="core").cells(), ids=lambda cell: cell.id)
+def test_core(prover, cell):
+    assert_proved(prover.prove(cell))
+
+
+@sampled("workloads")
+def test_workloads(prover, cell):
+    assert_proved(prover.prove(cell))
+
+
+@sampled("frameworks")
+def test_frameworks(prover, cell):
+    assert_proved(prover.prove(cell))
+
+
+@sampled("join", "sharded", "compiled", "options")
+def test_further_features(prover, cell):
+    assert_as_predicted(prover.prove(cell))
