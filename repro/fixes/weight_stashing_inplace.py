@@ -6,7 +6,7 @@ weights, frozen ones, buffers, and views of them, however they are reached and l
 keep their version check. A checkpointed block is recomputed on copies of what it first read.
 
 Assumes: a custom backward, such as another library's checkpoint, reads only weights that its forward kept, or
-read through code that it was handed; a thread older than apply() first reaches a weight through a module.
+read with torch's operators from torch 2.0; a thread older than apply() first reaches a weight through a module.
 Before torch 2.0 a checkpoint raises. Before 1.10, which has no hook for saving, a module's call runs on
 copies of its own and its children's parameters, and any other use has only torch's version check.
 
@@ -216,16 +216,21 @@ def _keep_on_context(context: Any, name: str, value: Any) -> None:
 
 
 def _custom_forward(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A Function that is handed a module or other code may run it again, as other libraries' checkpoints do."""
+    """A Function's backward may find a weight through a global, a closure, or a module that it was handed."""
     original = super(_FUNCTION_BASE, function).apply
-    if function is checkpointing.CheckpointFunction or not torch.is_grad_enabled() or not _holds_code(args):
+    runs_again = _holds_code(args)  # as other libraries' checkpoints do
+    # torch's own functions save what they need, and before 2.0 no mode shows what a forward reads.
+    watched = runs_again or (_RELEASE >= (2, 0) and not function.__module__.startswith("torch."))
+    if function is checkpointing.CheckpointFunction or not torch.is_grad_enabled() or not watched:
         return original(*args, **kwargs)
     block = _StashedBlock(original)
     with block.first_run():
         outputs = original(*args, **kwargs)
+    # Code is run again from the state that it found. Any other backward reads what its forward left.
+    read = block.reads.copies if runs_again else [(tensor, _copy(tensor)) for tensor, _ in block.reads.copies]
     for context in {output.grad_fn for output in _tensors(outputs)}:
         if isinstance(context, BackwardCFunction):
-            vars(context)["_read"] = block.reads.copies
+            vars(context).update(_read=read, _runs_again=runs_again)
     return outputs
 
 
@@ -245,7 +250,9 @@ def _rerunning(context: Any) -> Iterator[None]:
     changed = [(tensor, copy) for tensor, copy in known.items() if not _same(tensor, copy)]
     with _recomputing(changed):
         yield
-        if any(isinstance(tensor, nn.Parameter) and not _same(tensor, copy) for tensor, copy in changed):
+        written = [tensor for tensor, copy in changed if not _same(tensor, copy)]
+        # A block that runs again repeats its forward's writes to buffers, and those are rightly dropped.
+        if any(isinstance(tensor, nn.Parameter) or not context._runs_again for tensor in written):
             raise RuntimeError(
                 "weight-stashing-inplace: a stashed weight was updated inside the backward of a custom function. "
                 "Use torch's own checkpoint(), or step after the backward."
@@ -253,7 +260,12 @@ def _rerunning(context: Any) -> Iterator[None]:
 
 
 def _same(tensor: Any, copy: Any) -> bool:
-    return torch.equal(tensor.to_dense(), copy.to_dense())
+    if tensor.layout != torch.strided:  # a graph's adjacency matrix would not fit in memory as a dense one
+        tensor, copy = tensor.to_sparse().coalesce(), copy.to_sparse().coalesce()
+        return torch.equal(tensor.indices(), copy.indices()) and _same(tensor.values(), copy.values())
+    if torch.equal(tensor, copy):
+        return True
+    return tensor.shape == copy.shape and bool(((tensor == copy) | (tensor.isnan() & copy.isnan())).all())
 
 
 class _StashedBlock:

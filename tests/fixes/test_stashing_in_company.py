@@ -11,7 +11,7 @@ from repro import fixes
 SCENARIO = str(Path(__file__).parents[1] / "workloads" / "stashing_in_company.py")
 STASHING = "weight-stashing-inplace"
 REACHES = ("call", "list", "dict", "tied", "detached", "data", "expanded", "buffer", "forward", "parametrized")
-REACHES += ("frozen", "scripted", "optimized", "traced", "custom")
+REACHES += ("frozen", "scripted", "optimized", "traced", "custom", "closure", "enclosed_buffer")
 CHANGES = ("in_place", "fused", "foreach", "load_state_dict", "data_write", "data_swap")
 BLOCKS = (None, "reentrant", "non_reentrant", "foreign", "nested")
 CONTEXTS = ("autocast", "save_on_cpu", "thread", "older_thread")
@@ -31,7 +31,7 @@ def failing(*dimensions):
     "dimensions",
     [
         pytest.param((REACHES, CHANGES, BLOCKS), id="every-reach-and-change"),
-        pytest.param((("call", "list"), ["fused"], BLOCKS, CONTEXTS), id="contexts"),
+        pytest.param((("call", "list", "closure"), ["fused"], BLOCKS, CONTEXTS), id="contexts"),
         pytest.param((("call", "buffer"), CHANGES, [None], ("grad", "hessian", "per_sample")), id="torch-func"),
         pytest.param((["call"], ["fused"], ("reentrant", "foreign"), ["grad"]), id="torch-func-in-a-checkpoint"),
         pytest.param((["compiled"], ["fused"], BLOCKS[:4], (None, "older_thread")), id="compiled"),
@@ -87,3 +87,68 @@ def step_inside_a_foreign_checkpoint():
 
 def test_an_update_inside_a_foreign_checkpoint_is_kept_or_refused(spawn):
     assert spawn(step_inside_a_foreign_checkpoint, world_size=1) == [0.75]
+
+
+def functions_with_state():
+    import torch
+
+    scale, total = torch.zeros(()), torch.zeros(())
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * scale.copy_(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * scale
+
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x + total
+
+        @staticmethod
+        def backward(context, gradient):
+            total.add_(gradient)
+            return gradient
+
+    inputs = [torch.tensor(value, requires_grad=True) for value in (2.0, 3.0)]
+    with fixes.applied(STASHING):
+        for output in list(map(Scaled.apply, inputs)):
+            output.backward()
+        gradients = [x.grad.item() for x in inputs]
+        first, second = map(Counted.apply, inputs)
+        first.backward()
+        with pytest.raises(RuntimeError, match=f"{STASHING}: .*step after the backward"):
+            second.backward()
+    return gradients, total.item()
+
+
+def test_a_backward_sees_what_its_forward_wrote_and_loses_no_write_of_its_own(spawn):
+    assert spawn(functions_with_state, world_size=1) == [([2.0, 3.0], 1.0)]
+
+
+def function_of_a_large_graph():
+    import torch
+
+    nodes = 1_000_000  # as a dense matrix, 4 TB
+    edges, marks = torch.sparse_coo_tensor([[0], [1]], [2.0], (nodes, nodes)), torch.tensor([torch.nan])
+
+    class Spread(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return edges @ x + marks.nan_to_num()
+
+        @staticmethod
+        def backward(context, gradient):
+            return edges.t() @ gradient
+
+    x = torch.ones(nodes, 1, requires_grad=True)
+    with fixes.applied(STASHING):
+        Spread.apply(x).sum().backward()
+    return x.grad[:3, 0].tolist()
+
+
+def test_a_function_may_read_a_large_sparse_matrix_or_a_nan(spawn):
+    assert spawn(function_of_a_large_graph, world_size=1) == [[0.0, 2.0, 0.0]]

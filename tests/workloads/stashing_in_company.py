@@ -41,6 +41,21 @@ class Recompute(torch.autograd.Function):
         return None, x.grad
 
 
+def enclosing(weight):
+    """A product whose backward finds the weight without autograd or its context."""
+
+    class Enclosing(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x @ weight
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient @ weight.t().to(gradient.dtype)
+
+    return Enclosing.apply
+
+
 recompute = Recompute.apply  # bound before any fix
 TRANSFORMS = {
     "grad": lambda call: torch.func.grad(lambda x: call(x).sum()),
@@ -70,6 +85,8 @@ class Stage(nn.Module):
             "data": lambda: x @ self.last.weight.data,
             "expanded": lambda: x * self.last.bias.expand_as(x),
             "custom": lambda: Product.apply(x, self.last.weight),
+            "closure": lambda: enclosing(self.last.weight)(x),
+            "enclosed_buffer": lambda: enclosing(self.mixing)(x),
             "buffer": lambda: x @ self.mixing,
             "forward": lambda: self.last.forward(x),
         }
