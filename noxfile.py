@@ -34,6 +34,8 @@ STACK = ("torch==2.13.0", "lightning==2.6.6", "transformers==5.27.1", "accelerat
 STACK_CUDA = 13  # the major version that this torch brings with it
 SMOKE = str(ROOT / "tests" / "gpu" / "smoke.py")
 TOOLS = {"ruff": "ruff==0.17.8", "imports": "import-linter==2.18", "mypy": "mypy==2.5.0"}
+# An idle worker takes over tests: the slow ones lie together, and would otherwise all go to one worker.
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 # What mypy reads. It does not read torch, Lightning or transformers.
 TYPED = (
     *("beautifulsoup4", "cattrs", "filelock", "jinja2", "numpy", "packaging", "platformdirs", "pypi-simple"),
@@ -97,19 +99,19 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, with every cell of core and a sample of the other suites."""
-    pytest(session, "--quiet", "--numprocesses=auto", "--maxprocesses=8")
+    pytest(session, "--quiet", *PARALLEL)
 
 
 @nox.session
 def quick(session: nox.Session) -> None:
     """Run the tests that start no torch, browser or environment."""
-    pytest(session, "--quiet", "--numprocesses=auto", "--maxprocesses=8", "-m", "not launches")
+    pytest(session, "--quiet", *PARALLEL, "-m", "not launches")
 
 
 @nox.session
 def suites(session: nox.Session) -> None:
     """Run the tests that are too long for CI, every cell of every suite among them."""
-    pytest(session, "--quiet", "--numprocesses=auto", "--suites", "-m", "suites")
+    pytest(session, "--quiet", *PARALLEL, "--suites", "-m", "suites")
 
 
 @nox.session
