@@ -8,6 +8,8 @@ pytestmark = pytest.mark.suites
 FAULTS = {
     "gathered_root": ("optimizer-holds-stale-parameters", "AdamW("),
     "replaced_head": ("optimizer-holds-stale-parameters", "early = "),
+    "materialised": ("tied-weights-untied", "to_empty("),
+    "assigned": ("tied-weights-untied", "assign=True"),
     "buffer_on_one_rank": ("buffers-differ-at-start", "model(torch.randn"),
     "twin_shards": ("shards-start-alike", "SGD("),
     "shard_norm": ("shard-local-update", "no_grad"),
@@ -16,6 +18,7 @@ FAULTS = {
     "adversaries": ("gradients-leak-between-optimizers", "-critic(fake)"),
     "clipped_by_a_given_norm": ("clip-before-sync", "clip_grads_with_norm_"),
 }
+SOUND = ("frozen_statistics", "untied_on_purpose", "scripted_and_tied", "sharded_before_materialising")
 
 
 @pytest.mark.parametrize("case", FAULTS)
@@ -25,7 +28,7 @@ def test_the_fault_is_named_with_its_line(case, check, forked, scripts):
     assert FAULTS[case][1] in result.line
 
 
-@pytest.mark.parametrize("case", [*FAULTS, "frozen_statistics"])
+@pytest.mark.parametrize("case", [*FAULTS, *SOUND])
 def test_the_cured_script_matches(case, check, forked, scripts):
     result = check(*forked, scripts / "state.py", case, "--cured")
     assert (result.verdict, result.warned) == ("match", []), result.text

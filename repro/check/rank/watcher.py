@@ -24,6 +24,7 @@ from .loaders import Loaders
 from .meeting import Meeting
 from .shards import Shards
 from .sketch import Sketchbook, is_coarse, sketch
+from .ties import Ties
 from .updates import Updates
 from .wrapping import Wrapping
 
@@ -44,6 +45,7 @@ class Watcher(Recorder):
         self._collectives = Collectives(journal)
         self._buffers = Buffers(journal)
         self._shards = Shards(journal, self._census)
+        self._ties = Ties(journal)
         self._updates = Updates(journal, self._census.gradients)
         self._backwards = Backwards(journal, self._census, self._forwards, self._collectives, self._updates)
         self._meeting = Meeting(journal.folder)
@@ -59,6 +61,7 @@ class Watcher(Recorder):
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
         for part in (self._wrapping, self._backwards, self._loaders, self._forwards, self._collectives, self._updates):
             part.install(self.patches)
+        self._ties.install(self.patches)
         Joins(self._journal).install(self.patches)
 
     def store(self, tensor: Any) -> Stored:
@@ -136,6 +139,7 @@ class Watcher(Recorder):
             members = self._census.members
             layouts = [members[name].layout for name in step.gradients]
             self._census.report_held_back(step.gradients)
+            self._ties.step_begins(held)
         began = StepBegan(
             location=places.here(),
             built=self._census.built_at(optimizer),

@@ -34,6 +34,14 @@ class Unfrozen(Event):
 
 
 @dataclass(frozen=True)
+class Untied(Event):
+    """These were one parameter until ``location``, and an optimizer now steps them apart."""
+
+    parameters: tuple[str, ...]
+    location: str | None
+
+
+@dataclass(frozen=True)
 class WeightsLoaded(Event):
     location: str | None
 

@@ -10,7 +10,7 @@ from repro.check import rulebook
 from repro.check.derived.handover import last_step_alone
 from repro.check.judge import judge
 from repro.core.events.backward import Feed, Modes
-from repro.core.events.model import BuffersChanged, BuffersHeld
+from repro.core.events.model import BuffersChanged, BuffersHeld, Untied
 from repro.core.events.reference import HandedOver, SteppedAlone
 from repro.core.events.sharding import ShardsAtStart, ShardsUpdated
 from repro.core.trace import Step
@@ -98,6 +98,7 @@ def own_optimizer(after_alone, rate_alone=0.1, **how):
     return run(script, wrap=None, alone=run(alone, ends=({"finished": True},)).job if after_alone else None)
 
 
+UNTIED = Untied(("embed.weight", "head.weight"), "train.py:to_empty")
 OPPOSED = (-1.0, -1.0, 0.0)
 UNRELATED = (1.0, -1.0, 0.0)
 BUFFERS, LEAK, UPDATES = "constant_buffers_differ", "gradients_of_another_loss", "updates_of_shards"
@@ -110,6 +111,7 @@ CASES = [
     Case("left_in_eval_mode", "step 2", in_modes((ON, ON), (LEFT_OFF,) * 2), in_modes((ON, ON), (OFF, OFF))),
     Case("left_in_eval_mode", "finding trains-in", in_modes((ON, ON), (LEFT_OFF,) * 2), in_modes((LEFT_OFF,) * 2)),
     Case(STALE, "finding optimizer-holds-stale-parameters", with_a_head(["old"]), with_a_head(["head", "old"])),
+    Case("ties_broken", "finding tied-weights-untied", run(lambda rank: [UNTIED, sound(rank)]), run()),
     Case(STALE, "limit head: they get gradients", with_a_head([]), with_a_head(["head"])),
     Case(LEAK, "finding gradients-leak-between-optimizers", adversaries(OPPOSED), adversaries(OPPOSED, reset=True)),
     Case(LEAK, "gap shared-gradients", adversaries(UNRELATED), run(trunk_with_two_heads)),

@@ -64,6 +64,56 @@ def replaced_head():
     train(DDP(net), None if cured else early)
 
 
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 4))
+        self.tie()
+
+    def tie(self):
+        self[2].weight = self[0].weight
+
+
+def without_weights():
+    with torch.device("meta"):
+        return Tied()
+
+
+def materialised():
+    net = without_weights().to_empty(device="cpu")
+    if cured:
+        net.tie()
+    net.load_state_dict(Tied().state_dict())
+    train(fully_shard(net))
+
+
+def assigned():
+    net = without_weights()
+    net.load_state_dict(Tied().state_dict(), assign=True)
+    if cured:
+        net.tie()
+    train(DDP(net), torch.optim.AdamW(net.parameters()))
+
+
+def untied_on_purpose():
+    net = Tied().to("cpu")
+    net[2].weight = nn.Parameter(net[0].weight.detach().clone())
+    train(DDP(net.float()))
+
+
+def scripted_and_tied():
+    train(DDP(torch.jit.script(Tied()).to("cpu")))
+
+
+def sharded_before_materialising():
+    """Sound: FSDP2 keeps its own record of the tie."""
+    model = fully_shard(without_weights()).to_empty(device="cpu")
+    torch.manual_seed(rank)
+    for parameter in model.parameters():
+        parameter.detach().to_local().normal_(std=0.25)
+    assert model[2].weight is model[0].weight
+    train(model)
+
+
 def buffer_on_one_rank():
     model = shard(Net())
     if rank:
