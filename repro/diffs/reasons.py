@@ -24,6 +24,7 @@ REASONS = {
     "in an order that only the others' backward shows",
     "python-reducer-unused": _UNPROVEN + ". That reducer has no step at the end of the backward, where the ranks "
     "could agree on what was used",
+    "skip-unused-divides-gradient": _CPP + "the reducer divides a bucket before it decides to skip its sum",
     "skip-unused-no-sync": _CPP + "the reducer judges a bucket by the last forward, and not by the whole window",
     "skip-unused-rank-branch": _DOCUMENTED + "this option needs the same unused parameters on all ranks",
     "static-graph-changed": _SETTING + "static_graph=True promises that the graph does not change",

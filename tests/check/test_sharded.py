@@ -15,6 +15,7 @@ CASES = {
     "unused_zeros": (2, "mismatch", ["fsdp-unused-zero-gradient"]),
     "first_fsdp_same_data": (2, "mismatch", ["unsharded-data"]),
     "tensor_parallel": (4, "inconclusive", []),
+    "skipped_bucket": (2, "mismatch", ["skip-unused-divides-gradient"]),
     "joined": (2, "match", []),
     "joined_synced_twice": (2, "mismatch", ["join-accumulation"]),
 }

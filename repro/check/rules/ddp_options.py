@@ -10,18 +10,23 @@ from ...catalogue.entries import (
     last_backward_unsynced,
     python_reducer_unused,
     rank_local_update,
+    skip_unused_divides_gradient,
     skip_unused_no_sync,
     skip_unused_rank_branch,
 )
 from ...core import parity
 from ...core.events.backward import Expecting
 from ...core.events.model import Wrapped
+from ...core.outcome import Comparison
 from ...core.text import some
 from ..derived.agreement import Apart, parted
+from ..derived.fits import fits, replay
 from ..derived.unused import UNUSED_BUGS
 from ..evidence import Evidence, agree_on
 from ..finding import Finding, Gap
-from ..rule import Found, Topic, rule
+from ..replay import evenly
+from ..rule import Found, Needs, Topic, rule
+from ..windows import Window
 
 # What the same divergence is put down to without these options.
 _SAME_FAULT = (*UNUSED_BUGS, forward_bypasses_ddp.BUG, last_backward_unsynced.BUG, rank_local_update.BUG)
@@ -49,6 +54,30 @@ def unused_layers_unsynced(evidence: Evidence) -> Iterator[Found]:
             detail = "builds DDP with skip_all_reduce_unused_params=True"
         yield Finding(bug, parity.describe(seen), detail, wrap.location, seen.step, seen.parameters, covers=_SAME_FAULT)
         return
+
+
+def _passed_over(window: Window, wrap: Wrapped) -> set[str]:
+    """The parameters that held a gradient during a synced backward which did not use them."""
+    names: set[str] = set()
+    for backward in window.backwards:
+        state = backward.wrappers.get(wrap.wrapper)
+        if state and state.expecting is Expecting.SYNC:
+            names |= backward.carried.keys() - backward.own.keys()
+    return names
+
+
+@rule(Topic.STRATEGY, Needs.STEPS_OF_EVERY_RANK)
+def skipped_layers_divided(evidence: Evidence) -> Iterator[Found]:
+    """The ranks agree, but on another gradient than their own add up to, and only in the layers that were skipped."""
+    wraps = [wrap for wrap in evidence.of(Wrapped) if wrap.skips_unused]
+    misfit = fits(evidence).misfit if wraps else None
+    if not misfit:
+        return
+    seen = replay(evidence, misfit.windows).against(evenly, Comparison.LARGE_BATCH)
+    for wrap in wraps:
+        if seen.parameters and _passed_over(misfit.windows[0], wrap).issuperset(seen.parameters):
+            bug, detail = skip_unused_divides_gradient.BUG, "builds DDP with skip_all_reduce_unused_params=True"
+            yield Finding(bug, parity.describe(seen), detail, wrap.location, seen.step, seen.parameters)
 
 
 @rule(Topic.STRATEGY)

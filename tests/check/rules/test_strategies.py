@@ -68,6 +68,14 @@ def used_earlier(last_on=(), **options):
     return run(script, wrap=dataclasses.replace(WRAP, find_unused=True, **options))
 
 
+def skipped_later(gradient):
+    def script(rank):
+        later = dataclasses.replace(backward(rank, after=gradient, carried=w(MEAN)), own={})
+        return [backward(rank), later, step(gradient)]
+
+    return run(script, wrap=dataclasses.replace(WRAP, find_unused=True, skips_unused=True))
+
+
 def stuck_in_join(**options):
     ends = waiting_in("backward", backwards=2), waiting_in("all_reduce", backwards=1)
     wrap = dataclasses.replace(WRAP, **options)
@@ -95,6 +103,7 @@ CASES = [
     Case("unused_layers_unsynced", "skip-unused-no-sync", used_earlier(skips_unused=True), used_earlier()),
     Case("unused_layers_unsynced", "skip-unused-rank-branch", used_earlier([0], skips_unused=True), used_earlier([0])),
     Case("unused_layers_unsynced", "python-reducer-unused", used_earlier(python_reducer=True), used_earlier()),
+    Case("skipped_layers_divided", "skip-unused-divides-gradient", skipped_later(ONES), skipped_later(MEAN)),
     Case("all_reduce_not_awaited", "any step may meet", run(wrap=DELAYED), run()),
     Case(
         "all_reduce_not_awaited",

@@ -145,6 +145,11 @@ def uneven(model, synced_twice=False, **options):
             optimizer.zero_grad()
 
 
+def skipped_bucket():
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True, "bucket_cap_mb": 1e-6}
+    train(DDP(Net(), gradient_as_bucket_view=True, **skipping), experts=lambda last: (0,) if last else (0, 1))
+
+
 def joined():
     uneven(DDP(Net()), divide_by_initial_world_size=False)
 
