@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
-from ..core.cell import Cell, Traits
+from ..core.cell import Buckets, Cell, Compile, Traits
 from ..core.outcome import Attempt, Environment, Failure, Prediction, Verdict
 from . import Bug, bugs, candidates, find
 
 
+def _as_ddp_sees_them(cell: Cell, traits: Traits) -> Traits:
+    """The backward of one compiled graph reaches every trainable parameter that its forward read."""
+    one_graph = cell.compile is Compile.DDP_OPTIMIZER and cell.buckets is Buckets.ONE
+    if one_graph and traits.runs_every_layer and not traits.unfreezes_parameters:
+        return dataclasses.replace(traits, leaves_parameters_unused=False, graph_changes=False)
+    return traits
+
+
 def striking(cell: Cell, traits: Traits, environment: Environment) -> list[Bug]:
     """The bugs that the cell triggers on this stack, in the order that they would show."""
+    traits = _as_ddp_sees_them(cell, traits)
     found = [bug for bug in bugs() if bug.strikes(cell, traits, environment) and bug.affects(environment)]
     return sorted(found, key=lambda bug: bug.onset)
 

@@ -369,6 +369,7 @@ class Traits:
     graph_changes: bool = False  # on one rank, from one backward to another
     differs_by_rank: bool = False
     unfreezes_parameters: bool = False  # that were frozen in the first forward
+    runs_every_layer: bool = False  # in each forward, whatever its backward reaches
     sparse: bool = False
     uses_a_parameter_twice: bool = False
     can_checkpoint: bool = True

@@ -2,6 +2,7 @@
 
 import pytest
 
+from repro.core.cell import Cell
 from repro.core.outcome import Verdict
 from repro.matrix.suites import load_suite
 
@@ -48,3 +49,23 @@ def test_frameworks(prover, cell):
 @sampled("join", "sharded", "compiled", "options")
 def test_further_features(prover, cell):
     assert_as_predicted(prover.prove(cell))
+
+
+SKIPPING = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True, "buckets": "many"}
+TWO_LOSSES = {"workload": "two_losses", "optimization": "manual_no_sync", "accumulate_grad_batches": 2}
+SHARDED_BERT = {"workload": "bert", "strategy": "fsdp2", "precision": "bf16-mixed"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "bug"),
+    [
+        pytest.param(TWO_LOSSES | SKIPPING, "skip-unused-divides-gradient", id="a-skipped-bucket"),
+        pytest.param(TWO_LOSSES | SKIPPING | {"comm_hook": "allreduce"}, None, id="a-hook-skips-its-division-too"),
+        pytest.param(TWO_LOSSES | {"compile": "ddp_optimizer"}, None, id="one-graph-reaches-both-heads"),
+        pytest.param(SHARDED_BERT | {"accumulate_grad_batches": 12}, None, id="a-large-batch-is-not-summed-in-bf16"),
+    ],
+)
+def test_cells_beyond_the_suites(prover, settings, bug):
+    outcome = prover.prove(Cell(framework="torch", **settings))
+    assert_as_predicted(outcome)
+    assert (outcome.bug, outcome.attempt.verdict) == (bug, "mismatch" if bug else "match")

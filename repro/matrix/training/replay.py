@@ -32,6 +32,7 @@ class CellReplay:
     def __init__(self, workload: Workload, cell: Cell, device: str, reference: Reference) -> None:
         self._workload, self._cell, self._device, self._reference = workload, cell, device, reference
         self._optimizers = workload.optimizers()
+        self._dtypes = {name: parameter.dtype for name, parameter in reference.parameters.items()}
 
     def run(self, large_batch: TraceWriter | None, in_reverse: bool = False) -> None:
         """``in_reverse`` turns each step's micro-batches round, which a model that keeps state cannot hide."""
@@ -40,7 +41,8 @@ class CellReplay:
             theirs = next(iter(self._reference.theirs), Step({}))
             batches = list(map(self._workload.batch, indices[::-1] if in_reverse else indices))
             scale = _Scale(theirs.loss_scale, weight)
-            gradients = self._gradients(batches, phase, scale)
+            with self._weights_as_computed_with():
+                gradients = self._gradients(batches, phase, scale)
             if large_batch:
                 large_batch.write(self._as_one_batch(large_batch, indices, phase, scale, gradients))
             self._step(phase, gradients, theirs.skipped)
@@ -55,7 +57,10 @@ class CellReplay:
 
     @contextlib.contextmanager
     def _weights_as_computed_with(self) -> Iterator[None]:
-        """A sharded model gathers its weights in bf16, also those that autocast would leave alone."""
+        """A sharded model gathers its weights in bf16, also those that autocast would leave alone.
+
+        One large batch does without this: an embedding would add up the gradients of all its rows in bf16.
+        """
         in_bf16 = self._cell.strategy is not Strategy.DDP and self._cell.precision is Precision.BF16
         exact = {parameter: parameter.data for parameter in self._workload.parameters() if in_bf16}
         for parameter, values in exact.items():
@@ -101,9 +106,8 @@ class CellReplay:
         # Half precision rounds by the size of the loss, so that is scaled as on a rank, and the rest after.
         share = min(len(batches), self._cell.accumulate_grad_batches)
         rest = scale.of_the_scaler * len(batches) / share / scale.weight
-        dtypes = {name: parameter.dtype for name, parameter in parameters.items()}
         for batch in batches:
-            with self._workload.phase(self._optimizers, phase), self._weights_as_computed_with():
+            with self._workload.phase(self._optimizers, phase):
                 with autocast(self._cell.precision, self._device):
                     losses = self._workload.losses(batch, phase)
                 for loss in losses:
@@ -111,6 +115,6 @@ class CellReplay:
                     parts = torch.autograd.grad(scaled, list(parameters.values()), retain_graph=True, allow_unused=True)
                     for name, part in zip(parameters, parts):
                         if part is not None:
-                            part = part.to(dtypes[name]) / rest
+                            part = part.to(self._dtypes[name]) / rest
                             gradients.add(name, part, float(part.norm()))
         return gradients

@@ -32,25 +32,23 @@ def _arrivals(workload: Workload, batches: int) -> list[Counter[str]]:
     return found
 
 
-def _uses_a_parameter_twice(workload: Workload) -> bool:
-    """In one forward: a layer runs twice, or two layers share a weight."""
-    uses: Counter[int] = Counter()
+def _uses(workload: Workload) -> list[Counter[int]]:
+    """For the forward of each phase, how many times a layer with each parameter ran."""
+    uses: list[Counter[int]] = []
 
     def count(layer: torch.nn.Module, _: object) -> None:
-        uses.update(map(id, layer.parameters(recurse=False)))
+        uses[-1].update(map(id, layer.parameters(recurse=False)))
 
     hooks = []
     for layer in workload.modules():
         if list(layer.parameters(recurse=False)) and not isinstance(layer, torch.jit.ScriptModule):
             hooks.append(layer.register_forward_pre_hook(count))
-    twice = False
     for phase in range(workload.phases):
-        uses.clear()
+        uses.append(Counter())
         workload(0, phase)
-        twice |= max(uses.values(), default=0) > 1
     for hook in hooks:
         hook.remove()
-    return twice
+    return uses
 
 
 def survey(workload: Workload) -> Traits:
@@ -63,7 +61,7 @@ def survey(workload: Workload) -> Traits:
     trainable = sum(parameter.requires_grad for parameter in workload.parameters())
     with workload.phase(workload.optimizers(), 0):
         trainable_at_first = sum(parameter.requires_grad for parameter in workload.parameters())
-    reuses, twice = _uses_a_parameter_twice(workload), False
+    forwards, twice = _uses(workload), False
     if workload.can_checkpoint:
         workload.checkpoint(Checkpointing.REENTRANT)
         twice = any(count > 1 for arrivals in _arrivals(workload, 1) for count in arrivals.values())
@@ -74,8 +72,9 @@ def survey(workload: Workload) -> Traits:
         graph_changes=max(map(len, by_rank)) > 1,
         differs_by_rank=by_rank[0] != by_rank[1],
         unfreezes_parameters=trainable_at_first < trainable,
+        runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
         sparse=sparse,
-        uses_a_parameter_twice=reuses,
+        uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
         checkpoints_a_parameter_twice=twice,
         takes_loss_kwargs=workload.accepts_loss_kwargs,
