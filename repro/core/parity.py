@@ -20,7 +20,8 @@ RANK_BOUND = 1e-6
 # The replay rounds as the ranks do, except in the order of a sum. Honest runs stay about 100 times below these.
 REPLAY_BOUND = 1e-5
 UPDATE_BOUND = 1e-5
-# One large batch rounds differently. Each is at least six times the honest noise, and far below a wrong loss scale.
+# One large batch rounds differently. Each is far below a wrong loss scale, and at least six times the honest noise,
+# except for BERT under FSDP2 in bf16, whose norms and embeddings compute in bf16 too: that reaches 3.9e-2.
 LARGE_BATCH_BOUND = {Precision.FP32: 2e-5, Precision.BF16: 5e-2, Precision.FP16: 1e-2}
 # A hook that sends gradients as fp16 rounds each by up to 5e-4, at each of several sums.
 COMPRESSED_BOUND = 5e-3

@@ -41,7 +41,7 @@ class CellReplay:
             theirs = next(iter(self._reference.theirs), Step({}))
             batches = list(map(self._workload.batch, indices[::-1] if in_reverse else indices))
             scale = _Scale(theirs.loss_scale, weight)
-            with self._weights_as_computed_with():
+            with self._weights_as_gathered(torch.bfloat16):
                 gradients = self._gradients(batches, phase, scale)
             if large_batch:
                 large_batch.write(self._as_one_batch(large_batch, indices, phase, scale, gradients))
@@ -56,15 +56,12 @@ class CellReplay:
         return indices, training / world if self._cell.uneven_inputs is UnevenInputs.JOIN else 1.0
 
     @contextlib.contextmanager
-    def _weights_as_computed_with(self) -> Iterator[None]:
-        """A sharded model gathers its weights in bf16, also those that autocast would leave alone.
-
-        One large batch does without this: an embedding would add up the gradients of all its rows in bf16.
-        """
+    def _weights_as_gathered(self, held_as: Any) -> Iterator[None]:
+        """A sharded model gathers its weights in bf16, also those that autocast would leave alone."""
         in_bf16 = self._cell.strategy is not Strategy.DDP and self._cell.precision is Precision.BF16
         exact = {parameter: parameter.data for parameter in self._workload.parameters() if in_bf16}
         for parameter, values in exact.items():
-            parameter.data = values.bfloat16()
+            parameter.data = values.bfloat16().to(held_as)
         try:
             yield
         finally:
@@ -85,7 +82,9 @@ class CellReplay:
     ) -> Step | NoLargeBatch:
         try:
             batch = map_tensors(lambda *parts: torch.cat(parts), *map(self._workload.batch, indices))
-            gradients = self._gradients([batch], phase, scale)
+            # In bf16, an embedding's sum over all these rows would round far more than any rank's does.
+            with self._weights_as_gathered(torch.float32):
+                gradients = self._gradients([batch], phase, scale)
         except Exception as error:
             if not self._cell.has_own_workload:
                 raise
