@@ -62,6 +62,7 @@ SHARDED_BERT = {"workload": "bert", "strategy": "fsdp2", "precision": "bf16-mixe
         pytest.param(TWO_LOSSES | SKIPPING, "skip-unused-divides-gradient", id="a-skipped-bucket"),
         pytest.param(TWO_LOSSES | SKIPPING | {"comm_hook": "allreduce"}, None, id="a-hook-skips-its-division-too"),
         pytest.param(TWO_LOSSES | {"compile": "ddp_optimizer"}, None, id="one-graph-reaches-both-heads"),
+        pytest.param(SHARDED_BERT, None, id="a-large-batch-has-the-rounded-weights"),
         pytest.param(SHARDED_BERT | {"accumulate_grad_batches": 12}, None, id="a-large-batch-is-not-summed-in-bf16"),
     ],
 )
@@ -69,3 +70,9 @@ def test_cells_beyond_the_suites(prover, settings, bug):
     outcome = prover.prove(Cell(framework="torch", **settings))
     assert_as_predicted(outcome)
     assert (outcome.bug, outcome.attempt.verdict) == (bug, "mismatch" if bug else "match")
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_workaround_that_searches_turns_skipping_off(prover, static_graph):
+    settings = TWO_LOSSES | SKIPPING | {"find_unused_parameters": False, "optimization": "manual"}
+    assert_proved(prover.prove(Cell(framework="torch", static_graph=static_graph, **settings)))

@@ -24,7 +24,7 @@ BUG = Bug(
         summary="DDP searches for unused parameters in each backward, without the false warning",
         cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
         "backward, which still sends the buckets of the whole model.",
-        overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
+        overrides=lambda cell: {} if cell.static_graph or cell.find_unused_parameters else unused_parameters.SEARCH,
     ),
     original=OriginalStack("3.10", ("torch==2.1.0", "pytorch-lightning==2.1.0"), "2023-10-31"),
     onset=Onset.NEXT_FORWARD,

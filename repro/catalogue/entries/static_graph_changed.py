@@ -1,6 +1,7 @@
 from ...core.cell import Cell, Framework, Optimization, Traits
 from ...core.outcome import Environment, Verdict
 from ..entry import Affected, Bug, Fix, Onset
+from . import unused_parameters
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
@@ -34,7 +35,7 @@ BUG = Bug(
         summary="DDP searches for unused parameters in each backward",
         cost="Gives up static_graph, for two walks of the autograd graph and one small all-reduce in each synced "
         "backward. A block in two reentrant checkpoints then needs the workaround for checkpoint-ready-twice too.",
-        overrides=lambda cell: {"static_graph": False, "find_unused_parameters": True} if cell.static_graph else {},
+        overrides=lambda cell: {**unused_parameters.SEARCH, "static_graph": False} if cell.static_graph else {},
         refuses=lambda cell: not cell.uses_reducer,
     ),
     onset=Onset.NEXT_FORWARD,

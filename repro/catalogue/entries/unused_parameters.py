@@ -1,6 +1,9 @@
 from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
+# A workaround that turns the search on must not wake skip_all_reduce_unused_params, which has bugs of its own.
+SEARCH = {"find_unused_parameters": True, "skip_all_reduce_unused_params": False}
+
 BUG = Bug(
     id="unused-parameters",
     title="a parameter that takes no part in the loss stalls the reducer",
@@ -23,7 +26,7 @@ BUG = Bug(
         summary="DDP searches for unused parameters in each backward",
         cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
         "backward. A block in two reentrant checkpoints needs the workaround for checkpoint-ready-twice too.",
-        overrides=lambda cell: {} if cell.static_graph else {"find_unused_parameters": True},
+        overrides=lambda cell: {} if cell.static_graph or cell.find_unused_parameters else SEARCH,
     ),
     original=OriginalStack(
         "3.10",
