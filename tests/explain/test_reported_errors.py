@@ -219,3 +219,15 @@ def test_every_signature_has_a_log(bug):
     texts += [*NEED_A_CLUE, STORE_FAILED]
     for signature in catalogue.find(bug).signatures:
         assert any(re.search(signature, text) for text in texts), signature
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        pytest.param("Expected a proper Tensor but got None (or an undefined Tensor in C++)", id="torch-2.13"),
+        pytest.param('!bucket.lengths.empty() INTERNAL ASSERT FAILED at "reducer.cpp":527', id="torch-2.16"),
+    ],
+)
+def test_a_sparse_gradient_under_join_is_known_in_each_wording(error):
+    frame = "torch/nn/parallel/distributed.py", "main_hook", "self.reducer._get_zeros_like_grad_buckets()"
+    assert ids(raised(f"RuntimeError: {error}", frame=frame))[0] == "join-sparse-gradient"

@@ -17,7 +17,7 @@ BUG = Bug(
     "after one step, or after two under static_graph.",
     advice="Build the embedding with sparse=False, or give every rank the same number of steps.",
     affected=(Affected("torch", ">=1.11"),),
-    signatures=(r"Expected a proper Tensor but got None",),
+    signatures=(r"Expected a proper Tensor but got None", r"!bucket\.lengths\.empty\(\) INTERNAL ASSERT FAILED"),
     clues=(r"_get_zeros_like_grad_buckets",),
     onset=Onset.END_OF_FIRST_BACKWARD,
     example="uneven_inputs=join static_graph=true workload=sparse_embedding",
