@@ -34,8 +34,6 @@ _Mode: Any = object
 if _RELEASE >= (2, 0):
     from torch.utils._python_dispatch import TorchDispatchMode as _Mode  # type: ignore[no-redef]
 
-# Function.apply may have been bound to a name already, but it ends in this class's. From torch 2.0.
-_FUNCTION_BASE: Any = getattr(torch.autograd.function, "_SingleLevelFunction", torch.autograd.Function)
 _originals: dict[tuple[Any, str], Any] = {}
 _thread = threading.local()
 _older_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -123,6 +121,18 @@ def _module_attribute(original: Callable[..., Any], module: Any, name: str) -> A
     return original(module, name)
 
 
+def _refuse_an_unseen_checkpoint(pack_hook: Any) -> None:
+    """checkpoint() is patched by a private name. If a release goes round it, the block reruns on newer weights."""
+    of_torch = _RELEASE >= (2, 1) and getattr(pack_hook, "__module__", None) == checkpointing.__name__
+    if of_torch and "recomput" not in pack_hook.__qualname__:
+        modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        if not any(isinstance(mode, _Reads) for mode in modes):
+            raise RuntimeError(
+                "weight-stashing-inplace: this torch starts a checkpoint in a way that the fix does not know. "
+                "Pass use_reentrant=True, or do not checkpoint this stage."
+            )
+
+
 def _build_hooks(original: Callable[..., None], hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
     """Only the innermost hooks run, so those of others, such as save_on_cpu, are handed the copy."""
 
@@ -135,6 +145,7 @@ def _build_hooks(original: Callable[..., None], hooks: Any, pack_hook: Any, unpa
             return pack_hook(tensor.detach())  # which keeps the data that is swapped in for the recomputation
         return pack_hook(_copy(tensor) if _is_weight(tensor) else tensor)
 
+    _refuse_an_unseen_checkpoint(pack_hook)
     _catch_up()  # so that ours lie under these
     original(hooks, pack_hook if pack_hook is _pack else pack, unpack_hook)
 
@@ -215,22 +226,26 @@ def _keep_on_context(context: Any, name: str, value: Any) -> None:
     super(BackwardCFunction, context).__setattr__(name, value)
 
 
-def _custom_forward(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _context_made(context: Any) -> None:
+    """Function.apply may have been bound to a name already, and is C from torch 2.14. It always makes a context."""
+    owner = next(base for base in context._forward_cls.__mro__ if "forward" in vars(base))
+    if not owner.__module__.startswith("torch."):  # torch's own functions save what they need
+        _thread.context = context if torch.is_grad_enabled() else None
+        if (owner, "forward") not in _originals:
+            _patch(owner, "forward", _custom_forward)
+
+
+def _custom_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A Function's backward may find a weight through a global, a closure, or a module that it was handed."""
-    original = super(_FUNCTION_BASE, function).apply
-    runs_again = _holds_code(args)  # as other libraries' checkpoints do
-    # torch's own functions save what they need, and before 2.0 no mode shows what a forward reads.
-    watched = runs_again or (_RELEASE >= (2, 0) and not function.__module__.startswith("torch."))
-    if function is checkpointing.CheckpointFunction or not torch.is_grad_enabled() or not watched:
+    context = None if _is_compiling() else vars(_thread).pop("context", None)
+    runs_again = context is not None and _holds_code(args)  # as other libraries' checkpoints do
+    if context is None or (_RELEASE < (2, 0) and not runs_again):  # before 2.0, no mode shows what it reads
         return original(*args, **kwargs)
     block = _StashedBlock(original)
-    with block.first_run():
-        outputs = original(*args, **kwargs)
+    outputs = block(*args, **kwargs)
     # Code is run again from the state that it found. Any other backward reads what its forward left.
     read = block.reads.copies if runs_again else [(tensor, _copy(tensor)) for tensor, _ in block.reads.copies]
-    for context in {output.grad_fn for output in _tensors(outputs)}:
-        if isinstance(context, BackwardCFunction):
-            vars(context).update(_read=read, _runs_again=runs_again)
+    vars(context).update(_read=read, _runs_again=runs_again)
     return outputs
 
 
@@ -343,7 +358,8 @@ def apply() -> None:
     if _originals:
         return
     _patch(checkpointing.CheckpointFunction, "forward", _reentrant_forward)
-    _patch(checkpointing, "_checkpoint_without_reentrant_generator", _checkpoint_steps)
+    steps = "_checkpoint_without_reentrant_generator"  # from torch 2.14 it only passes the call on
+    _patch(checkpointing, f"{steps}_impl" if hasattr(checkpointing, f"{steps}_impl") else steps, _checkpoint_steps)
     _patch(checkpointing, "_checkpoint_without_reentrant", _checkpoint)
     if _RELEASE < (1, 10):
         return _patch(nn.Module, "__call__", _call_on_copies)
@@ -351,8 +367,8 @@ def apply() -> None:
     _patch(torch.autograd.graph, "disable_saved_tensors_hooks", _keep_hooks)
     _patch(threading.Thread, "start", _start_thread)
     _patch(BackwardCFunction, "apply", _custom_backward)
-    _FUNCTION_BASE.apply = classmethod(_custom_forward)
-    BackwardCFunction.__setattr__ = _keep_on_context
+    _patch(BackwardCFunction, "apply_boxed", _custom_backward)
+    BackwardCFunction.__init__, BackwardCFunction.__setattr__ = _context_made, _keep_on_context
     _stash_in_this_thread(True)
     _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
     if _older_threads:
@@ -364,7 +380,7 @@ def undo() -> None:
     _stash_in_this_thread(False)
     _older_threads.clear()
     if BackwardCFunction.__setattr__ is _keep_on_context:
-        del BackwardCFunction.__setattr__, _FUNCTION_BASE.apply
+        del BackwardCFunction.__init__, BackwardCFunction.__setattr__
     while _originals:
         (owner, name), original = _originals.popitem()
         setattr(owner, name, original)

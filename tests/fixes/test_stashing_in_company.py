@@ -152,3 +152,16 @@ def function_of_a_large_graph():
 
 def test_a_function_may_read_a_large_sparse_matrix_or_a_nan(spawn):
     assert spawn(function_of_a_large_graph, world_size=1) == [[0.0, 2.0, 0.0]]
+
+
+def checkpoint_by_another_way():
+    import torch.utils.checkpoint as module
+
+    unpatched = {name: value for name, value in vars(module).items() if name.startswith("_checkpoint_without")}
+    with fixes.applied(STASHING):
+        vars(module).update(unpatched)
+        return failing(["call"], ["fused"], ["non_reentrant"]).popitem()[1]
+
+
+def test_a_checkpoint_that_goes_round_the_patch_is_refused(spawn):
+    assert f"{STASHING}: this torch starts a checkpoint" in spawn(checkpoint_by_another_way, world_size=1)[0]
