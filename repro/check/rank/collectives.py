@@ -14,6 +14,7 @@ from ...core.events.backward import GradientDropped
 from ...record.recorder import Patches
 from . import flow, places
 from .journal import RankJournal
+from .recomputing import APPLYING_A_FUNCTION
 from .sketch import tensors_in
 
 _GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single", "_all_gather_base")
@@ -46,7 +47,7 @@ def _enclosing_function() -> tuple[bool, Any]:
             if isinstance(inner, torch.autograd.function.BackwardCFunction):
                 # A checkpoint is a Function too, but says nothing about the collectives within it.
                 return True, None if "Checkpoint" in type(inner).__name__ else inner
-        elif frame.f_code.co_name == "apply" and frame.f_globals.get("__name__") == "torch.autograd.function":
+        elif frame.f_code is APPLYING_A_FUNCTION:
             return True, None
     return False, None
 

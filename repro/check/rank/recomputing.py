@@ -117,6 +117,12 @@ def _is_running_statistic(tensor: Any) -> bool:
     return tensor.dim() == 1 and (node is None or bool(re.search("BatchNorm|CompiledFunction", node.name())))
 
 
+def _unbound(method: Any) -> Callable[..., Any]:
+    """A class method as a function of its class. One that is written in C, as from torch 2.14, is that already."""
+    function: Callable[..., Any] = getattr(method, "__func__", method)
+    return function
+
+
 class Recomputing:
     def __init__(self, journal: RankJournal) -> None:
         self._journal = journal
@@ -131,7 +137,7 @@ class Recomputing:
             patches.around(hooks, "__init__", self._hooks_built)
         apply = vars(torch.autograd.Function).get("apply")  # from torch 2.0
         if apply:
-            patches.replace(torch.autograd.Function, "apply", classmethod(intercept(apply.__func__, self._apply)))
+            patches.replace(torch.autograd.Function, "apply", classmethod(intercept(_unbound(apply), self._apply)))
         for name in ("backward", "grad"):
             patches.around(torch.autograd, name, self._differentiate)
 
@@ -251,3 +257,7 @@ class Recomputing:
                 roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
                 self._report(block, _distance(_values(roots), block.outputs))
         return original(*args, **kwargs)
+
+
+# On the stack during the forward of every autograd Function. torch's own apply has no frame where it is C.
+APPLYING_A_FUNCTION = Recomputing._apply.__code__
