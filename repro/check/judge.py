@@ -14,6 +14,7 @@ from .derived import collapse, errors
 from .derived.uncompiled import uncompiled
 from .evidence import Evidence, arrange
 from .finding import Doubt, Finding, Gap, Judgement
+from .rank.start import CannotWatch
 from .watched import WatchedJob
 
 _MISSING = re.compile(r"can't open file '(.*)': \[Errno 2\]|: No module named ([\w.]+)$|^\S+: (.*): No such file", re.M)
@@ -31,6 +32,10 @@ def _without_ranks(evidence: Evidence) -> Judgement:
     job = evidence.job
     if job.refusal:
         return Judgement(Verdict.INCONCLUSIVE, job.refusal.explanation, not_checked=_NOTHING_CHECKED)
+    for error in job.errors:
+        if error.type == CannotWatch.__name__:
+            reason = f"{error.message}. That is no fault of the script: update ddp-repro, or check it on another torch"
+            return Judgement(Verdict.INCONCLUSIVE, reason, not_checked=_NOTHING_CHECKED)
     missing = _MISSING.search(job.output)
     own = [error for error in job.errors if error.place.location]
     if job.status and missing and not own:

@@ -89,3 +89,11 @@ def test_all_three_commands_work_on_a_script_named_repro(ddp_repro, torchrun, sc
     fixed = ddp_repro("fix", "static-graph-changed", "--", *torchrun, "repro.py")
     assert fixed.returncode == 0
     assert all(f"fix static-graph-changed is active in rank {rank}" in fixed.stderr for rank in (0, 1))
+
+
+def test_a_torch_that_cannot_be_watched_is_not_the_scripts_crash(check, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '9.0.0'")
+    (tmp_path / "train.py").write_text("import torch")
+    result = check(sys.executable, tmp_path / "train.py")
+    assert (result.status, result.verdict) == (3, "inconclusive"), result.text
+    assert "check cannot watch torch 9.0.0" in result.text

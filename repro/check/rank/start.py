@@ -3,14 +3,38 @@
 from __future__ import annotations
 
 import os
+import sys
+from typing import TYPE_CHECKING
 
 from ...launch.inside import rehearsal
 from . import variables
 from .imports import after_import
 
+if TYPE_CHECKING:
+    from .journal import RankJournal
+
 FIXES = "DDP_REPRO_FIXES"
 FOLDER = "DDP_REPRO_CHECK_FOLDER"
 STEPS = "DDP_REPRO_CHECK_STEPS"
+
+
+class CannotWatch(Exception):
+    """This torch is not as the watcher expects. That ends the process, and is no fault of the script."""
+
+
+def _watch(journal: RankJournal, first_run: str | None) -> None:
+    try:
+        if first_run:
+            from .alone import Alone
+
+            Alone(journal, first_run, int(os.environ[STEPS])).install()
+        else:
+            from .watcher import Watcher
+
+            Watcher(journal, int(os.environ[STEPS])).install()
+    except Exception as error:
+        version = getattr(sys.modules["torch"], "__version__", "of no version")
+        raise CannotWatch(f"check cannot watch torch {version} ({type(error).__name__}: {error})") from error
 
 
 def start() -> None:
@@ -29,14 +53,8 @@ def start() -> None:
     def arm() -> None:
         if rehearsal.wanted():
             rehearsal.move_backward_to_a_worker_thread()
-        if journal and first_run:
-            from .alone import Alone
-
-            Alone(journal, first_run, int(os.environ[STEPS])).install()
-        elif journal:
-            from .watcher import Watcher
-
-            Watcher(journal, int(os.environ[STEPS])).install()
+        if journal:
+            _watch(journal, first_run)
         if ids:
             from .fixing import Fixing
 
