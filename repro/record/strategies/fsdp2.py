@@ -1,6 +1,6 @@
 """FSDP2 and HSDP: the optimizer holds a shard, and a gathered parameter takes its place in forward and backward.
 
-torch has no public way from the one to the other. The private names here are those of torch 2.4 to 2.13, and a release
+torch has no public way from the one to the other. The private names here are those of torch 2.4 to 2.16, and a release
 without them makes ``check`` inconclusive.
 """
 
@@ -66,7 +66,8 @@ class Fsdp2:
 
     def layout(self, parameter: Any) -> Layout:
         unit, managed = self._managed[id(parameter)]
-        mesh, policy = managed.mesh_info.mesh, unit.mp_policy
+        mesh = managed.mesh_info.mesh
+        policy = getattr(unit, "mp_policy", None) or managed.mp_policy  # each parameter has its own in torch 2.16
         within_samples = _splits_samples(mesh)
         dtypes = filter(None, (policy.param_dtype, policy.reduce_dtype))
         return Layout(
