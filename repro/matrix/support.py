@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from ..core.axes import spell
-from ..core.cell import AXES, Cell, Checkpointing, CommHook, Compile, Optimization, Precision, Strategy, Traits
+from ..core.cell import (
+    AXES,
+    Cell,
+    Checkpointing,
+    CommHook,
+    Compile,
+    Framework,
+    Optimization,
+    Precision,
+    Strategy,
+    Traits,
+)
 from ..core.outcome import Environment
 from .training.drivers import driver, release
 
@@ -80,6 +91,8 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
         return "only DDP on gloo can reduce a sparse gradient"
     if traits.sparse and cell.comm_hook is CommHook.FP16_COMPRESS:
         return "gloo cannot reduce a sparse gradient in fp16"
+    if traits.sparse and cell.framework is Framework.HF_TRAINER:
+        return "the HF Trainer takes the norm of every gradient, which torch cannot do for a sparse one"
     if traits.backwards > 1 and cell.optimization is Optimization.AUTOMATIC:
         return f"{cell.workload} runs {traits.backwards} backwards a step, which needs manual optimization"
     if cell.checkpointing is not Checkpointing.NONE and not traits.can_checkpoint:

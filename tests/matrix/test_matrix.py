@@ -76,3 +76,13 @@ def test_cells_beyond_the_suites(prover, settings, bug):
 def test_a_workaround_that_searches_turns_skipping_off(prover, static_graph):
     settings = TWO_LOSSES | SKIPPING | {"find_unused_parameters": False, "optimization": "manual"}
     assert_proved(prover.prove(Cell(framework="torch", static_graph=static_graph, **settings)))
+
+
+def test_zeros_for_an_unused_layer_meet_kept_gradients_of_another_dtype(prover):
+    sharded = {"strategy": "fsdp2", "sharded_units": "model", "reduce_scatter_unused_params": True}
+    cell = Cell(framework="torch", workload="unused_branch", precision="bf16-mixed", accumulate_grad_batches=2)
+    assert_as_predicted(prover.prove(cell.changed(sharded)))
+
+
+def test_the_hf_trainer_cannot_express_a_sparse_gradient(prover):
+    assert prover.predict(Cell(framework="hf_trainer", workload="sparse_embedding")).verdict is Verdict.UNSUPPORTED

@@ -5,7 +5,8 @@ from ..entry import Affected, Bug, Onset
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     accumulates = cell.strategy is Strategy.FSDP2 and cell.skips_sync and cell.precision is Precision.BF16
-    return accumulates and cell.sharded_units is ShardedUnits.MODEL and traits.graph_changes and traits.optimizers == 1
+    new_in_the_last = traits.graph_changes or (cell.reduce_scatter_unused_params and traits.leaves_parameters_unused)
+    return accumulates and cell.sharded_units is ShardedUnits.MODEL and new_in_the_last and traits.optimizers == 1
 
 
 BUG = Bug(
@@ -15,7 +16,7 @@ BUG = Bug(
     cause="A gradient that was kept from an unsynced micro-batch is in reduce_dtype, and one that is new in the last "
     "is in param_dtype. The unit's reduce-scatter asserts that they are alike.",
     trigger="FSDP2 with a reduce_dtype other than param_dtype, set_requires_gradient_sync(False), and a layer that "
-    "only the last micro-batch uses, in a unit with other layers.",
+    "only the last micro-batch uses, or that set_reduce_scatter_unused_params gives zeros, in a unit with others.",
     advice="Sync every micro-batch, or make that layer a unit of its own.",
     links=("https://github.com/pytorch/pytorch/issues/196996",),
     affected=(Affected("torch", ">=2.6,<2.15"),),
