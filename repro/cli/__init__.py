@@ -22,28 +22,30 @@ from . import gating, libraries
 
 @dataclass(frozen=True)
 class Command:
+    """``needs`` are asked for before a long run. A quick command just starts, and says what is missing if it fails."""
+
     summary: str
-    needs: tuple[str, ...]
+    needs: tuple[str, ...] = ()
     also_wants: tuple[str, ...] = ()
 
 
 COMMANDS = {
     "matrix": Command(
-        "cross DDP's features on real ranks, and prove each cell against one device", libraries.RANKS, libraries.STACK
+        "cross DDP's features on real ranks, and prove each cell against one device", libraries.USUAL, libraries.STACK
     ),
-    "hunt": Command("look for faults that the catalogue does not know", libraries.RANKS, libraries.STACK),
-    "export": Command("print a cell as a standalone script", libraries.CATALOGUE),
-    "check": Command("watch the first steps of your own script", libraries.CHECK),
-    "explain": Command("name the bug behind an error or a job log", libraries.LOGS),
-    "fix": Command("run your own script with fixes applied", libraries.CATALOGUE),
-    "bugs": Command("list the known bugs, or show one", libraries.CATALOGUE),
-    "run": Command("reproduce a known bug", libraries.RANKS, ("torch", "lightning")),
-    "bisect": Command("find the release or commit that changed a behaviour", (*libraries.ENVIRONMENTS, "webencodings")),
+    "hunt": Command("look for faults that the catalogue does not know", libraries.USUAL, libraries.STACK),
+    "export": Command("print a cell as a standalone script"),
+    "check": Command("watch the first steps of your own script", libraries.USUAL),
+    "explain": Command("name the bug behind an error or a job log"),
+    "fix": Command("run your own script with fixes applied"),
+    "bugs": Command("list the known bugs, or show one"),
+    "run": Command("reproduce a known bug", libraries.USUAL, ("torch", "lightning")),
+    "bisect": Command("find the release or commit that changed a behaviour", libraries.ENVIRONMENTS),
     "history": Command("run the known bugs across releases", libraries.ENVIRONMENTS),
     "cache": Command("list or clear the cached environments", libraries.ENVIRONMENTS),
-    "compare": Command("compare two results files", libraries.REPORTS),
-    "merge": Command("join the results of shards", libraries.REPORTS),
-    "report": Command("show a results file, or write it as HTML", libraries.REPORTS),
+    "compare": Command("compare two results files"),
+    "merge": Command("join the results of shards"),
+    "report": Command("show a results file, or write it as HTML"),
 }
 TAKE_A_COMMAND = ("check", "fix", "bisect")
 INTERRUPTED = 128 + signal.SIGINT
@@ -108,8 +110,11 @@ def _status(arguments: list[str]) -> int:
     except ReproError as error:
         print(f"ddp-repro: {printable(str(error))}", file=sys.stderr)
         return error.exit_status
-    except ImportError as error:  # a library is there, but lacks one of its own or is too old
-        print(f"ddp-repro: could not run: {error}. Run: {sys.executable} -m pip check", file=sys.stderr)
+    except ImportError as error:
+        absent = libraries.missing(libraries.USUAL)
+        # Otherwise a library is there, but lacks one of its own or is too old.
+        advice = libraries.how_to_get(absent) if absent else f"{error}. Run: {sys.executable} -m pip check"
+        print(f"ddp-repro: could not run: {advice}", file=sys.stderr)
         return CannotRun.exit_status
     except KeyboardInterrupt:
         print("ddp-repro: interrupted", file=sys.stderr)

@@ -4,39 +4,47 @@ from __future__ import annotations
 
 import importlib.util
 import platform
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
+from ..core.dependencies import declared
 from ..core.errors import CannotRun
 
-# By the name that they are imported under.
-CATALOGUE = ("packaging",)
-LOGS = (*CATALOGUE, "webencodings")
-REPORTS = (*CATALOGUE, "numpy", "rich", "jinja2", "cattrs")
-CHECK = (*REPORTS, "psutil", "webencodings")
-RANKS = (*REPORTS, "cloudpickle", "filelock", "psutil", "yaml", "bs4")
-_TOML = ("tomli",) if sys.version_info < (3, 11) else ()
-ENVIRONMENTS = (*RANKS, "platformdirs", "uv", "pypi_simple", "requests", *_TOML)
+_DECLARED = declared()
+# A node with no network can build no environment, so nobody should have to carry these there.
+_ONLY_FOR_ENVIRONMENTS = ("platformdirs", "pypi-simple", "requests", "tomli", "uv")
 
 STACK = ("torch", "lightning", "transformers", "accelerate")
+ENVIRONMENTS = tuple(name for name in _DECLARED if name not in STACK)
+USUAL = tuple(name for name in ENVIRONMENTS if name not in _ONLY_FOR_ENVIRONMENTS)
 
 _OLDEST_GLIBC = "17"  # the minor version of manylinux2014
-_DISTRIBUTIONS = {"yaml": "pyyaml", "bs4": "beautifulsoup4", "pypi_simple": "pypi-simple"}
+_MODULES = {"pyyaml": "yaml", "beautifulsoup4": "bs4"}
 
 
-def missing(modules: Iterable[str]) -> list[str]:
-    """The names to install them by."""
-    return [_DISTRIBUTIONS.get(module, module) for module in modules if not importlib.util.find_spec(module)]
+def module_of(package: str) -> str:
+    return _MODULES.get(package, package.replace("-", "_"))
 
 
-def require(modules: Iterable[str], also_wanted: Iterable[str] = ()) -> None:
+def missing(packages: Iterable[str]) -> list[str]:
+    return [package for package in packages if not importlib.util.find_spec(module_of(package))]
+
+
+def require(packages: Iterable[str], also_wanted: Iterable[str] = ()) -> None:
     """``also_wanted`` are named in the same breath, to spare a second trip to a node with no network."""
-    if packages := missing(modules):
-        raise CannotRun(how_to_get([*packages, *missing(also_wanted)]))
+    if absent := missing(packages):
+        raise CannotRun(how_to_get([*absent, *missing(also_wanted)]))
+
+
+def _as_argument(package: str) -> str:
+    """pip takes the newest release, which only an upper bound rules out."""
+    admitted = _DECLARED.get(package, "")
+    return shlex.quote(package + admitted) if "<" in admitted else package
 
 
 def how_to_get(packages: Sequence[str]) -> str:
-    names, machine = " ".join(packages), platform.machine()
+    names, machine = " ".join(map(_as_argument, packages)), platform.machine()
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     # pip takes each tag literally, and NVIDIA's wheels have many.
     glibc = platform.libc_ver()[1].partition(".")[2] or _OLDEST_GLIBC

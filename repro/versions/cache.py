@@ -110,7 +110,8 @@ class Cache:
         return _keyed(self.root / "searches")
 
     def size(self) -> int:
-        return disk_usage(self.root / "environments", self.downloads)
+        """The files directly in uv's folder are its lock and markers, which some releases keep when they clean."""
+        return disk_usage(self.root / "environments", *filter(Path.is_dir, self.downloads.glob("*")))
 
     @contextlib.contextmanager
     def lock(self, name: str, mode: int, waiting: Callable[[], None] | None = None) -> Iterator[int]:

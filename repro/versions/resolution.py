@@ -5,13 +5,13 @@ from __future__ import annotations
 import datetime
 import json
 import re
-import sys
 import tempfile
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import tomli
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -23,11 +23,6 @@ from .listing import local_path
 from .pythons import Python
 from .requirements import any_dated, as_pins, out_by, pinned
 from .uv_tool import Uninstallable, uv
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 UNKNOWN_SIZE = 5_000_000  # a guess for a file that the index gives no size; the cache is measured again after a build
 
@@ -142,7 +137,7 @@ class Resolution:
                 uv("pip", "compile", wanted, "-o", preferred, *common, settings=self.index.sources.settings)
                 wanted = preferred
             uv("pip", "compile", wanted, "-o", lock, *common, settings=self.index.sources.settings)
-            entries = tomllib.loads(lock.read_text()).get("packages", [])
+            entries = tomli.loads(lock.read_text()).get("packages", [])
         locked = []
         for entry in entries:
             if entry["name"] in self.kept.versions:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
-import shutil
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
+from packaging.specifiers import SpecifierSet
+from uv import find_uv_bin
+
+from ..core.dependencies import declared
 from ..core.errors import CannotRun
 
 TIMEOUT = 3600  # a CUDA build of torch is 3 GB
@@ -38,15 +43,14 @@ def without_passwords(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
 
 
-def _executable() -> str:
-    try:
-        from uv import find_uv_bin
-
-        return find_uv_bin()
-    except (ImportError, FileNotFoundError):
-        if found := shutil.which("uv"):
-            return found
-        raise CannotRun("uv builds the environments, and it is not installed. Run: pip install uv") from None
+def _require_an_admitted_release(said: str) -> None:
+    """The user may have upgraded uv after installing us. Its strictness must not be blamed on an old package."""
+    admitted, installed = declared()["uv"], importlib.metadata.version("uv")
+    if not SpecifierSet(admitted).contains(installed, prereleases=True):
+        raise CannotRun(
+            f"uv {installed} rejects metadata that earlier releases of it accept. "
+            f"Run: {sys.executable} -m pip install 'uv{admitted}'\n{cause(said)}"
+        )
 
 
 def uv(*arguments: object, settings: Mapping[str, str | None] | None = None, locks: Sequence[int] = ()) -> str:
@@ -57,7 +61,7 @@ def uv(*arguments: object, settings: Mapping[str, str | None] | None = None, loc
     variables = {**os.environ, **dict.fromkeys(_OVERRULED), **(settings or {}), "UV_NO_WRAP": "1"}
     try:
         done = subprocess.run(
-            [_executable(), "--color=never", "--no-progress", "--no-python-downloads", *map(str, arguments)],
+            [find_uv_bin(), "--color=never", "--no-progress", "--no-python-downloads", *map(str, arguments)],
             env={name: value for name, value in variables.items() if value is not None},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -79,6 +83,8 @@ def uv(*arguments: object, settings: Mapping[str, str | None] | None = None, loc
         raise CannotRun(f"cannot reach the package index. Check the network and its settings. {cause(said)}")
     if done.returncode < 0 or _MACHINE.search(said):
         raise CannotRun(f"uv failed with status {done.returncode}. {cause(said)}")
+    if "invalid metadata" in said:
+        _require_an_admitted_release(said)
     raise Uninstallable(said)
 
 

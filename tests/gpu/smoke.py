@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT))
 
 from repro.cli import libraries  # noqa: E402
 
-if missing := libraries.missing([*libraries.RANKS, *libraries.STACK]):
+if missing := libraries.missing([*libraries.USUAL, *libraries.STACK]):
     print(f"gpu_smoke: {libraries.how_to_get(missing)}", file=sys.stderr)
     sys.exit(3)
 

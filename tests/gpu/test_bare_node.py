@@ -6,11 +6,14 @@ import types
 from pathlib import Path
 
 import pytest
+import tomli
 
-from repro.cli import COMMANDS
+from repro.cli import COMMANDS, libraries
+from repro.core.dependencies import declared
 from repro.launch import cuda_driver
 
 ROOT = Path(__file__).resolve().parents[2]
+SMOKE = ROOT / "tests" / "gpu" / "smoke.py"
 # A module that is None in sys.modules cannot be found or imported.
 WITHOUT = """
 import runpy, sys
@@ -24,19 +27,42 @@ def run_without(modules, *arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
+EVERY_MODULE = set(map(libraries.module_of, libraries.ENVIRONMENTS))
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_starts_with_only_the_libraries_that_it_names(name):
-    every_library = set().union(*(command.needs for command in COMMANDS.values()))
-    done = run_without(every_library - set(COMMANDS[name].needs), name, "--help")
+    named = map(libraries.module_of, COMMANDS[name].needs or libraries.USUAL)
+    done = run_without(EVERY_MODULE.difference(named), name, "--help")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["bugs", "export", "fix"])
+def test_the_catalogue_and_the_fixes_need_only_packaging(name):
+    done = run_without(EVERY_MODULE - {"packaging"}, name, "--help")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("package", sorted({*COMMANDS["matrix"].needs, *COMMANDS["check"].needs}))
+def test_the_smoke_test_names_what_any_of_its_steps_would_lack_before_it_starts(package, tmp_path):
+    code = f"import runpy, sys; sys.modules[{libraries.module_of(package)!r}] = None; runpy.run_path({str(SMOKE)!r})"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 3
+    assert done.stderr.endswith(f"--find-links wheels {package}\n")
+
+
+def test_the_dependencies_are_read_as_a_toml_parser_reads_them():
+    listed = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [name + admitted for name, admitted in declared().items()] == listed
 
 
 @pytest.mark.parametrize(
     ("modules", "arguments", "names"),
     [
-        (["yaml", "rich", "uv", "lightning"], ["matrix"], "rich pyyaml lightning"),
+        (["yaml", "rich", "uv", "lightning"], ["matrix"], "pyyaml rich lightning"),
         (["torch", "lightning", "pytorch_lightning"], ["matrix"], "torch lightning"),
-        (["platformdirs", "uv"], ["matrix", "--with", "torch==2.0.1"], "platformdirs uv"),
+        (["platformdirs", "uv"], ["matrix", "--with", "torch==2.0.1"], "platformdirs 'uv>=0.10,<0.14'"),
+        (["cattrs", "webencodings"], ["compare", "a.json", "b.json"], "cattrs webencodings"),
         (["platformdirs"], ["run", "checkpoint-ready-twice", "--original"], "platformdirs"),
     ],
 )

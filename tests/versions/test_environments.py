@@ -16,6 +16,7 @@ from repro.core.errors import BadInput, CannotRun
 from repro.versions import cache, pythons
 from repro.versions.environments import stack
 from repro.versions.index import Index
+from repro.versions.uv_tool import Uninstallable
 
 MB = 10**6
 
@@ -56,6 +57,28 @@ def dated(index):
 )
 def test_what_is_not_asked_for_is_resolved_as_of_the_date(dated, requirements, as_of, dep):
     assert built(requirements, "dep", as_of=as_of) == [dep]
+
+
+@pytest.fixture
+def loose(dated):
+    """Metadata as pip once took it. The newest dependency has some too, and must not be passed over for that."""
+    dated.publish("middle", "1", requires=["dep"], date="2025-01-01")
+    dated.publish("middle", "2", requires=["dep (>=1.*)"], date="2025-01-02", python=">=3.6.*")
+    dated.publish("old", "1", requires=["dep (>=1.0.*)", "middle"], date="2025-02-01")
+
+
+def test_an_old_release_with_loose_metadata_is_built(loose):
+    assert built(["old==1"], "old", "middle", "dep") == ["1", "2", "1"]
+
+
+def test_a_uv_that_was_upgraded_beyond_our_range_is_blamed_and_not_the_release(index, monkeypatch):
+    index.publish("toy", "1", requires=["dep (at least 1)"])  # no uv reads this
+    with pytest.raises(Uninstallable, match="invalid metadata"):
+        built(["toy==1"])
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.14.0")
+    with pytest.raises(CannotRun, match=r"uv 0.14.0 rejects.*pip install 'uv>=0.10,<0.14'") as raised:
+        built(["toy==1"])
+    assert not isinstance(raised.value, Uninstallable)
 
 
 def test_a_companion_is_held_at_our_version_only_if_that_fits_the_date(dated):
