@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shutil
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +22,10 @@ HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
 
 # For a rank of a tiny model: its CUDA context, cuBLAS's workspace and NCCL's buffers, with room to spare.
 BYTES_A_RANK = 2 * 2**30
+# NCCL's socket transport takes 34 MB of /dev/shm for each rank (its ncclProxyOpsPool), whatever NCCL_SHM_DISABLE says.
+# The rest is for its small segments. Docker gives a container 64 MiB.
+SHARED_BYTES_A_RANK = 36 * 2**20
+SHARED_MEMORY = "/dev/shm"
 # A GPU gives its time to one process after another, so more jobs than this would only wait on it.
 _MOST_SLOTS = 16
 _POLL_SECONDS = 0.02
@@ -52,6 +58,14 @@ def visible_gpus(cards: Sequence[Card], environ: Mapping[str, str]) -> tuple[Gpu
         key = card.uuid or f"{socket.gethostname()}-{selector}"
         gpus.append(Gpu(card.name, selector, key, slots=max(1, min(pairs_of_ranks, _MOST_SLOTS))))
     return tuple(gpus)
+
+
+def ranks_in_shared_memory() -> int:
+    """How many more ranks of NCCL this machine's shared memory has room for."""
+    try:
+        return shutil.disk_usage(SHARED_MEMORY).free // SHARED_BYTES_A_RANK
+    except FileNotFoundError:  # there is nothing to share out, and the preflight tells whether NCCL minds
+        return sys.maxsize
 
 
 def choose_backend(wanted: str, find_cards: Callable[[], Cards]) -> str:
@@ -101,6 +115,12 @@ def _offers(gpus: Sequence[Gpu], small: bool) -> Iterator[tuple[Gpu, list[str]]]
                 yield gpu, [f"{gpu.key}.{slot}"]
 
 
+def _wait_until(done: Callable[[], bool], check: Callable[[], None]) -> None:
+    while not done():
+        check()
+        time.sleep(_POLL_SECONDS)
+
+
 @contextlib.contextmanager
 def lease(
     gpus: Sequence[Gpu], ranks: int, check: Callable[[], None], small: bool = False, folder: Path | None = None
@@ -111,11 +131,6 @@ def lease(
     """
     locks = _Locks(folder)
     leased: list[Gpu] = []
-
-    def wait_until(done: Callable[[], bool]) -> None:
-        while not done():
-            check()
-            time.sleep(_POLL_SECONDS)
 
     def gather() -> bool:
         for gpu, names in _offers(gpus, small):
@@ -128,9 +143,26 @@ def lease(
     with contextlib.ExitStack() as held:
         # One job gathers at a time, or two could each hold half of what the other needs.
         with contextlib.ExitStack() as turn:
-            wait_until(lambda: locks.take(["turn"], turn))
-            wait_until(gather)
+            _wait_until(lambda: locks.take(["turn"], turn), check)
+            _wait_until(gather, check)
         yield leased
+
+
+@contextlib.contextmanager
+def lease_shared_memory(ranks: int, room: int, check: Callable[[], None], folder: Path | None = None) -> Iterator[None]:
+    """Hold a share for each rank, of the ``room`` that there is. A job that needs more takes all, and so runs alone."""
+    locks, room = _Locks(folder), max(room, 1)
+    wanted = min(ranks, room)
+
+    def gather() -> bool:
+        for first in range(room - wanted + 1):
+            if locks.take([f"shared-memory.{share}" for share in range(first, first + wanted)], held):
+                return True
+        return False
+
+    with contextlib.ExitStack() as held:
+        _wait_until(gather, check)
+        yield
 
 
 def place(ranks: Sequence[int], gpus: Sequence[Gpu], crowded: bool = False) -> list[tuple[str, dict[str, str]]]:

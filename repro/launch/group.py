@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from ..core.outcome import PEER_LOST
+from .deadlocks import Watch
 from .inside.job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat
 from .server import ForkServer
 from .supervisor import News, Stop
@@ -27,7 +26,6 @@ _GRACE_FOR_A_CAUSE = 2.0
 # A rank writes its stack within milliseconds, unless it is still starting or is blocked in the kernel.
 _DUMP_SECONDS = 0.4
 _NAP_SECONDS = 0.25
-_DEADLOCK_SECONDS = 1.0  # a thousand times an all-reduce of a tiny model, so a busy machine does not look like one
 _KILL_SECONDS = 30.0  # a killed rank may first have to free a GPU
 _TICK_SECONDS = 0.005  # a stack goes to a file, which wakes no poll
 _LONGEST_POLL = 60.0  # poll() overflows on a timeout of weeks
@@ -109,7 +107,7 @@ class _Rank:
 
     def collectives(self) -> int | None:
         counts = self.files.collectives.read_text().split() if self.files.collectives.exists() else []
-        return int(counts[-1]) if counts else None
+        return int(counts[-1]) if counts and counts[-1].isdecimal() else None
 
     def stack(self) -> str:
         return self.files.stack.read_text(errors="replace") if self.files.stack.exists() else ""
@@ -118,12 +116,11 @@ class _Rank:
 class Group:
     """As a context manager, it leaves no process behind. Watching it stops once ``interrupt`` is readable.
 
-    If its code ``never_sleeps`` and all its ranks are here, they can only all be asleep in a deadlock.
+    Without a ``watch``, only the timeout ends a deadlock.
     """
 
-    def __init__(self, server: ForkServer, folder: Path, interrupt: int, never_sleeps: bool) -> None:
-        self._never_sleeps, self._deadlocked = never_sleeps, False
-        self._switches: list[object] = []
+    def __init__(self, server: ForkServer, folder: Path, interrupt: int, watch: Watch | None) -> None:
+        self._watch, self._deadlocked = watch, False
         self.server_died = False
         self._server, self._folder, self._interrupt = server, folder, interrupt
         self._ranks: list[_Rank] = []
@@ -172,19 +169,13 @@ class Group:
         if self.server_died or all(rank.ended for rank in self._ranks):
             return News(Stop.EXITED)
         failed = [rank for rank in self._ranks if rank.failed]
-        if not failed:
-            self._deadlocked = self._never_sleeps and not ready and self._asleep()
-            return News(Stop.STALLED, _DEADLOCK_SECONDS) if self._deadlocked else News()
-        return News(Stop.FAILED, _GRACE_FOR_A_CAUSE if all(rank.lost_a_peer for rank in failed) else GRACE)
-
-    def _asleep(self) -> bool:
-        """Whether no rank has run since the last look. Those that have returned sleep for good."""
-        try:
-            ranks = [psutil.Process(rank.pid or -1) for rank in self._ranks]
-            before, self._switches = self._switches, [rank.num_ctx_switches() for rank in ranks]
-            return before == self._switches and all(rank.status() == psutil.STATUS_SLEEPING for rank in ranks)
-        except (psutil.Error, ValueError):  # one has not started yet, or has just ended
-            return False
+        if failed:
+            return News(Stop.FAILED, _GRACE_FOR_A_CAUSE if all(rank.lost_a_peer for rank in failed) else GRACE)
+        started = {rank.pid: rank.files for rank in self._ranks if rank.pid}
+        if not self._watch or len(started) < len(self._ranks):
+            return News()
+        self._deadlocked = not ready and self._watch.nothing_moved(started)
+        return News(Stop.STALLED, self._watch.seconds) if self._deadlocked else News()
 
     def finish(self) -> list[RankReport]:
         """Take the stack of each rank that still runs, and end them all."""

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..core.errors import BackendBroken, BadInput, CannotRun
 from ..core.outcome import REHEARSAL, Attempt, Ending, Environment, Failure, Verdict
-from . import devices
+from . import deadlocks, devices
 from .blame import blame
 from .calls import pack, rewritten_modules
 from .group import Group, RankReport
@@ -83,6 +83,13 @@ def patience() -> float:
     if not text.isdecimal() or not int(text):
         raise BadInput(f"{PATIENCE} is {text!r}. Set it to a whole number of seconds above 0, or unset it.")
     return float(text)
+
+
+def _deadlock_watch(job: Job) -> deadlocks.Watch | None:
+    """Only of a built-in workload is it known that it never sleeps, and that no call of it takes long."""
+    if not (job.small and job.group) or job.store:
+        return None
+    return deadlocks.AllAsleep() if job.backend == "gloo" else deadlocks.AllStandingStill(patience())
 
 
 class Launcher:
@@ -159,7 +166,12 @@ class Launcher:
         if self.environment.backend == "gloo":
             return 2 * devices.cores()  # a rank often waits for its peers
         # NCCL waits by spinning, so each rank wants a core.
-        return max(len(self.gpus), min(self.room_for_small_ranks, devices.cores()))
+        return max(len(self.gpus), min(self.room_for_small_ranks, self.room_in_shared_memory, devices.cores()))
+
+    @functools.cached_property
+    def room_in_shared_memory(self) -> int:
+        """In ranks of NCCL. It is first asked before this launcher has any, so their shares are not counted twice."""
+        return devices.ranks_in_shared_memory()
 
     def preload(self, required: Iterable[str] = (), optional: Iterable[str] = ()) -> ForkServer:
         """Import modules in the server, so that no rank has to. Raises ``CannotRun`` if a required one fails."""
@@ -230,9 +242,8 @@ class Launcher:
         server = self.preload(optional=["pytest"] if job.modules else [])
         with contextlib.ExitStack() as stack:
             places = self._places(job, ranks, stack)
-            never_sleeps = job.small and job.backend == "gloo" and not job.store
             own = stack.enter_context(self.folder())
-            group = stack.enter_context(Group(server, own, interrupt, never_sleeps))
+            group = stack.enter_context(Group(server, own, interrupt, _deadlock_watch(job)))
             group.start(self._seats(job, dict(zip(ranks, places)), folder or own))
             yield group
 
@@ -245,6 +256,10 @@ class Launcher:
             return devices.place(ranks, self.gpus[: len(ranks)], job.crowded)
         small = job.small and self.room_for_small_ranks > 0
         leased = held.enter_context(devices.lease(self.gpus, len(ranks), self._check_cancelled, small))
+        if job.group:
+            held.enter_context(
+                devices.lease_shared_memory(len(ranks), self.room_in_shared_memory, self._check_cancelled)
+            )
         return devices.place(ranks, leased)
 
     def _seats(self, job: Job, places: Mapping[int, _Place], folder: Path) -> Iterator[Seat]:

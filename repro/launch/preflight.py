@@ -14,6 +14,7 @@ from .launcher import PATIENCE, Launch, Launcher, patience
 _MOST_WARNINGS = 4
 _LONGEST_REASON = 1500
 
+_MORE_SHARED_MEMORY = "Give the container more shared memory: docker run --shm-size=1g."
 # What the failure says, and what to do about it. The first that fits is given.
 _NEXT_STEPS = (
     (
@@ -29,7 +30,7 @@ _NEXT_STEPS = (
         r"Duplicate GPU|busy or unavailable",
         "Ranks cannot share a GPU here. Give each rank its own, with CUDA_VISIBLE_DEVICES or a smaller world_size.",
     ),
-    (r"/dev/shm", "Give the container more shared memory (docker run --shm-size=1g), or set NCCL_SHM_DISABLE=1."),
+    (r"/dev/shm", _MORE_SHARED_MEMORY),
 )
 _AFTER_A_HANG = (
     "Try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for NCCL's own account. Between nodes, set NCCL_SOCKET_IFNAME. "
@@ -49,9 +50,10 @@ def preflight(launcher: Launcher, largest_world: int = 2) -> None:
         raise BackendBroken(_account(launcher, launch))
     if not gpus:
         return
-    if gpus > 1:
+    if max(gpus + 1, largest_world) > len(launch.reports):
         # NVIDIA does not support ranks that share a GPU, and an administrator can forbid it.
-        sharing = _try(launcher, gpus + 1)
+        # The largest job may also need more shared memory than there is.
+        sharing = _try(launcher, max(gpus + 1, largest_world))
         if sharing.failures and largest_world > gpus:
             raise BackendBroken(_account(launcher, sharing))
         if sharing.failures:
@@ -79,6 +81,11 @@ def _account(launcher: Launcher, launch: Launch) -> str:
         return "\n".join([*lines, "Check that the ranks can reach each other; GLOO_SOCKET_IFNAME names the interface."])
     said = "\n".join(lines)
     known = next((step for pattern, step in _NEXT_STEPS if re.search(pattern, said)), None)
+    # A rank that touches memory which /dev/shm cannot give dies of SIGBUS, without a word of why.
+    if known in (None, _MORE_SHARED_MEMORY) and launcher.room_in_shared_memory < len(launch.reports) / launcher.nodes:
+        share = devices.SHARED_BYTES_A_RANK // 2**20
+        known = f"Each rank needs {share} MiB of /dev/shm, which has room for {launcher.room_in_shared_memory}. "
+        known += _MORE_SHARED_MEMORY
     return f"{said}\n{known or (_AFTER_A_HANG if hung else _OTHERWISE)} To run on CPU, use --backend gloo."
 
 

@@ -60,6 +60,8 @@ def train(model: Any, variant: str, rank: int, device: Any) -> None:
         model.accepts_loss_kwargs = False
     # These tell accelerate that the ranks exist.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORLD_SIZE), MASTER_ADDR="127.0.0.1")
+    # Otherwise it gives DDP the local rank as its GPU, which ranks that share one GPU do not have.
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

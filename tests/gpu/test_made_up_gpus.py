@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -55,6 +56,32 @@ def test_cells_share_one_gpu(one_gpu, cli, monkeypatch):
     assert max(jobs_at_once) > 1
 
 
+def shared_memory_of(megabytes, monkeypatch):
+    """The made-up NCCL dies as the real one does when its ranks, of all jobs together, need more."""
+    usage = shutil.disk_usage(os.curdir)._replace(free=megabytes * 2**20)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    monkeypatch.setenv("MADE_UP_SHARED_MEMORY", str(megabytes * 2**20))
+
+
+def test_cells_wait_for_each_other_where_shared_memory_holds_only_one(one_gpu, cli, monkeypatch):
+    shared_memory_of(100, monkeypatch)
+    status, output, errors = cli("matrix", "--matrix", "m.yaml", "--jobs", "4")
+    assert status == 0, output + errors
+    assert "6 cells: 6 match" in output
+
+
+@pytest.mark.parametrize(("megabytes", "world", "room"), [(64, 2, 1), (100, 4, 2)])
+def test_too_little_shared_memory_for_the_largest_cell_is_found_first(
+    one_gpu, cli, monkeypatch, megabytes, world, room
+):
+    shared_memory_of(megabytes, monkeypatch)
+    Path("m.yaml").write_text(f"suites: {{s: {{framework: torch, world_size: {world}}}}}")
+    status, output, errors = cli("matrix", "--matrix", "m.yaml")
+    assert (status, output) == (3, "")
+    assert f"/dev/shm, which has room for {room}. Give the container more shared memory" in errors
+    assert "NCCL_SHM_DISABLE" not in errors
+
+
 @pytest.fixture(scope="module")
 def two_gpus():
     environ = {"PYTHONPATH": MADE_UP, "MADE_UP_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
@@ -95,6 +122,36 @@ def wait_as_on_nccl():
 def test_a_hang_is_blamed_on_the_rank_that_is_behind_although_no_stack_shows_a_collective(two_gpus):
     first = two_gpus.run(wait_as_on_nccl, timeout=4).failures[0]
     assert (first.rank, first.ending) == (1, "stuck")
+
+
+def test_a_deadlock_of_a_tiny_model_is_seen_long_before_the_timeout(two_gpus, monkeypatch):
+    assert two_gpus.gpu_count == 2
+    monkeypatch.setenv("DDP_REPRO_PREFLIGHT_SECONDS", "2")
+    first = two_gpus.run(wait_as_on_nccl, timeout=60, small=True).failures[0]
+    assert (first.rank, first.ending, first.message.partition(":")[0]) == (1, "stuck", "deadlock")
+
+
+def compile_on_another_thread():
+    """As CUDA's backward may. The main thread stands still meanwhile, and so does the other rank."""
+    import threading
+    import time
+
+    import torch
+
+    def work():
+        exec("time.sleep(0.25)\n" * 16, {"time": time})
+
+    if torch.distributed.get_rank() == 0:
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    torch.distributed.barrier()
+
+
+def test_a_rank_that_works_on_another_thread_is_no_deadlock(two_gpus, monkeypatch):
+    assert two_gpus.gpu_count == 2
+    monkeypatch.setenv("DDP_REPRO_PREFLIGHT_SECONDS", "2")
+    assert two_gpus.run(compile_on_another_thread, small=True).failures == ()
 
 
 def count_gpus():

@@ -63,3 +63,22 @@ def attention_kernels_and_luck():
 
 def test_on_a_gpu_attention_is_repeatable_and_its_random_numbers_are_noticed(spawn):
     assert spawn(attention_kernels_and_luck, world_size=1, backend="gloo") == [([False] * 3, True, False)]
+
+
+def train_as_on_one_gpu():
+    """accelerate takes the way that it takes on GPUs, where DDP refuses a device that the model is not on."""
+    import torch
+    from accelerate import Accelerator
+
+    from repro.reproductions import trainer_loss_scale
+
+    Accelerator.multi_device = True
+    model = trainer_loss_scale.build(None)
+    before = model.classifier.weight.clone()
+    trainer_loss_scale.train(model, "report", torch.distributed.get_rank(), "cpu")
+    return not torch.equal(before, model.classifier.weight)
+
+
+def test_the_trainers_reproduction_does_not_take_its_rank_for_its_gpu(launcher):
+    launcher.preload(["transformers.trainer"])
+    assert launcher.run(train_as_on_one_gpu, backend="gloo").values() == [True, True]

@@ -122,11 +122,25 @@ def collectives_begun() -> int | None:
         return None
 
 
+def _positions() -> dict[int, tuple[Any, int]]:
+    """The instruction that each other thread is at. CUDA runs backward on a thread of its own."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return {thread: (frame.f_code, frame.f_lasti) for thread, frame in frames.items()}
+
+
 def _publish_collectives(path: Path) -> None:
-    """NCCL's calls return at once, so no stack shows who waits. The rank that has begun fewest keeps the others."""
+    """NCCL's calls return at once, so no stack shows who waits. The rank that has begun fewest keeps the others.
+
+    The count is written whenever the rank has moved, so the file stops growing in a deadlock.
+    """
+    last = None
     while True:
         time.sleep(_PUBLISH_SECONDS)
-        if (count := collectives_begun()) is not None:
+        count = collectives_begun()
+        now = count, _positions()
+        if now != last:
+            last = now
             with contextlib.suppress(OSError), path.open("a") as file:
                 print(count, file=file)
 

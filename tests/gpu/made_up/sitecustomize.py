@@ -1,9 +1,11 @@
 """Gives the launcher's ranks made-up GPUs, on which they compute with the CPU and gloo.
 
 MADE_UP_GPUS is how many. MADE_UP_FAULT is what is wrong with them. Each rank notes its visit in MADE_UP_LOG.
+MADE_UP_SHARED_MEMORY is the size of /dev/shm in bytes.
 """
 
 import os
+import signal
 import sys
 import time
 import types
@@ -47,6 +49,12 @@ def join(original, backend, **options):
         time.sleep(3600)
     if fault() == "nccl_adds_wrongly":
         dist.all_reduce = lambda tensor: None
+    if "MADE_UP_SHARED_MEMORY" in os.environ:
+        with open("shared-memory", "a") as users:
+            print(os.getpid(), file=users)
+        with open("shared-memory") as users:
+            if 34 * 10**6 * sum(map(alive, users)) > int(os.environ["MADE_UP_SHARED_MEMORY"]):
+                os.kill(os.getpid(), signal.SIGBUS)
     host = None if fault() == "no_sharing" else os.environ.get("NCCL_HOSTID")
     places = [None] * dist.get_world_size()
     dist.all_gather_object(places, (host, os.environ["MADE_UP_GPU"]))
