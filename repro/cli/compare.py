@@ -31,6 +31,8 @@ def run(options: argparse.Namespace) -> int:
         "newly_broken": _listed(changes.newly_broken),
         "newly_fixed": _listed(changes.newly_fixed),
         "changed": _listed(changes.changed),
+        "drifted": [{"id": cell.id, **dataclasses.asdict(drift)} for cell, drift in changes.drifted.items()],
+        "not_compared": [{"id": cell.id, "reason": reason} for cell, reason in changes.not_compared.items()],
         "unchanged": changes.unchanged,
         "only_old": changes.only_old,
         "only_new": changes.only_new,
@@ -38,4 +40,4 @@ def run(options: argparse.Namespace) -> int:
     stacks = {"old": dataclasses.asdict(old.environment), "new": dataclasses.asdict(new.environment)}
     write_json(options.json, {"kind": "compare", **stacks, **fields})
     show(comparison_report(old, new, changes))
-    return 1 if changes.newly_broken else 0
+    return 1 if changes.newly_broken or changes.drifted else 0

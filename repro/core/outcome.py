@@ -8,6 +8,7 @@ from typing import Mapping
 
 from .axes import Word
 from .cell import Cell
+from .projection import Projection
 
 
 class Verdict(Word):
@@ -140,7 +141,8 @@ class Measure:
 class Attempt:
     """One run on real ranks, judged. The rank to blame is the first of ``failures``.
 
-    ``max_error`` is the worst gradient error between ranks or against the replay.
+    ``max_error`` is the worst gradient error between ranks or against the replay. ``projection`` is what
+    ``compare`` knows of a cell's gradients.
     """
 
     verdict: Verdict
@@ -151,6 +153,7 @@ class Attempt:
     evidence: Mapping[str, object] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     seconds: float = 0.0
+    projection: Projection | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.cell import Cell
@@ -55,4 +55,5 @@ class CellProbe:
         log.write_text(output, errors="replace")
         stop_if_disk_full(output, log)
         detail = attempt.reason if attempt.verdict is Verdict.UNSUPPORTED else f"{attempt.verdict}: {attempt.reason}"
-        return seen_as(attempt.verdict, brief(detail.removesuffix(": ")), symptom=attempt.verdict.value)
+        seen = seen_as(attempt.verdict, brief(detail.removesuffix(": ")), symptom=attempt.verdict.value)
+        return replace(seen, projection=attempt.projection) if attempt.verdict is Verdict.MATCH else seen

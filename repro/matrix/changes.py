@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..core.cell import Cell
 from ..core.errors import BadInput
 from ..core.outcome import Expectation, Outcome, Results, Verdict
+from ..core.projection import Drift, NotCompared, find_drift
 from .shards import require_complete
 
 Pair = tuple[Outcome, Outcome]
@@ -14,7 +16,10 @@ Pair = tuple[Outcome, Outcome]
 
 @dataclass(frozen=True)
 class Changes:
-    """How the cells that two runs share differ, as pairs of old and new."""
+    """How the cells that two runs share differ, as pairs of old and new.
+
+    The gradients of each shared cell have ``drifted``, were ``not_compared`` for a reason, or ``agree``.
+    """
 
     newly_broken: tuple[Pair, ...]
     newly_fixed: tuple[Pair, ...]
@@ -22,6 +27,9 @@ class Changes:
     unchanged: int
     only_old: int
     only_new: int
+    drifted: Mapping[Cell, Drift]
+    not_compared: Mapping[Cell, str]
+    agree: int
 
 
 def state(outcome: Outcome) -> str:
@@ -44,6 +52,19 @@ def _by_cell(results: Results, with_fixes: bool) -> dict[Cell, Outcome]:
     return {outcome.cell: outcome if with_fixes else replace(outcome, fixed=None) for outcome in results.outcomes}
 
 
+def _compare_numbers(was: Outcome, now: Outcome, names: tuple[str, str]) -> Drift | NotCompared | None:
+    """With or without fixes, a cell's gradients are those of one device, so it does not matter which run gave them."""
+    projections = []
+    for outcome, name in zip((was, now), names):
+        if projection := outcome.final.projection or outcome.attempt.projection:
+            projections.append(projection)
+        elif outcome.final.verdict in (Verdict.MATCH, Verdict.MISMATCH):
+            return NotCompared(f"{name} has no projections, as an earlier ddp-repro wrote it. Run its cells again")
+        else:
+            return NotCompared(f"the verdict in {name} is {outcome.final.verdict}, which leaves no gradients")
+    return find_drift(*projections)
+
+
 def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
     require_complete(dict([old, new]))
     with_fixes = Expectation.MATCH not in (old[1].expect, new[1].expect)  # a fix that was not tried has not broken
@@ -51,15 +72,30 @@ def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
     pairs = [(outcome, after[cell]) for cell, outcome in before.items() if cell in after]
     if not pairs:
         raise BadInput(f"{old[0]} and {new[0]} have no cell in common. Run the same suite on both stacks.")
-    broken, fixed, changed = [], [], []
+    broken, fixed, changed, unchanged = [], [], [], 0
+    drifted, not_compared = {}, {}
     for was, now in pairs:
+        numbers = _compare_numbers(was, now, (old[0], new[0]))
+        if isinstance(numbers, Drift):
+            drifted[was.cell] = numbers
+        elif numbers:
+            not_compared[was.cell] = numbers.reason
         if _got_worse(was, now):
             broken.append((was, now))
         elif was.attempt.verdict is not Verdict.UNSUPPORTED and _health(now)[:2] > _health(was)[:2]:
             fixed.append((was, now))
         elif state(was) != state(now):
             changed.append((was, now))
-    unchanged = len(pairs) - len(broken) - len(fixed) - len(changed)
+        elif was.cell not in drifted:
+            unchanged += 1
     return Changes(
-        tuple(broken), tuple(fixed), tuple(changed), unchanged, len(before) - len(pairs), len(after) - len(pairs)
+        newly_broken=tuple(broken),
+        newly_fixed=tuple(fixed),
+        changed=tuple(changed),
+        unchanged=unchanged,
+        only_old=len(before) - len(pairs),
+        only_new=len(after) - len(pairs),
+        drifted=drifted,
+        not_compared=not_compared,
+        agree=len(pairs) - len(drifted) - len(not_compared),
     )

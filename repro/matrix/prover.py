@@ -19,6 +19,7 @@ from ..launch.inside.job import Named
 from ..launch.launcher import DEFAULT_TIMEOUT, Launch, Launcher
 from . import repeatability, replays, support
 from .experiment import Experiment
+from .projecting import projection_of
 from .training import drivers
 from .training.drivers import features
 
@@ -130,7 +131,8 @@ class _CellExperiment(Experiment):
         rounding = _rounding_of_its_own(cell, self._prover.traits(cell))
         attempt = parity.judge(compared, replay, None if excuse else large_batch, cell.precision, rounding)
         notes = (f"not compared with one large batch: {excuse}",) if excuse else ()
-        attempt = dataclasses.replace(attempt, evidence=_evidence(observed.ranks[0]), notes=notes)
+        evidence, projection = _evidence(observed.ranks[0]), projection_of(ranks[0], replay)
+        attempt = dataclasses.replace(attempt, evidence=evidence, notes=notes, projection=projection)
         if attempt.verdict is Verdict.MATCH and (missed := cell.without_effect(observed)):
             reason = f"the gradients match, but a setting did not take effect: {missed}"
             return dataclasses.replace(attempt, verdict=Verdict.INCONCLUSIVE, reason=reason)

@@ -37,7 +37,7 @@ def _weight_of_the_sample(count: int) -> float:
     return 2.0 ** round(math.log2(count / _SAMPLE) / 2)
 
 
-def _projection(flat: Any) -> Any:
+def projection(flat: Any) -> Any:
     """In float64, because rounding in a sum of so many terms would exceed the bounds."""
     generator = torch.Generator().manual_seed(len(flat))
     total = torch.zeros(_COLUMNS, dtype=torch.float64, device=flat.device)
@@ -69,7 +69,7 @@ class AbridgingRecorder(Recorder):
             return tensor
         flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
         sample = flat[_sampled(len(flat))].double() * _weight_of_the_sample(len(flat))
-        return torch.cat([sample, _projection(flat)])
+        return torch.cat([sample, projection(flat)])
 
     def store(self, tensor: Any) -> Stored:
         return super().store(self.abridged(tensor))

@@ -7,7 +7,7 @@ from typing import Any
 from packaging.version import Version
 
 from ..core.text import labelled, printable, some, wrap
-from ..versions.trial import Answer, Conclusion, Difference, Purpose, Result, Trial, short
+from ..versions.trial import DRIFT, Answer, Conclusion, Difference, Purpose, Result, Trial, short
 
 _MOST_LISTED = 12  # a few lines of a terminal; the JSON has them all
 # The repository on GitHub, and what its tags put before a version.
@@ -51,6 +51,8 @@ def _finding(answer: Answer) -> str:
     older, newer = (trial.name for trial in answer.in_order)
     broke, kind = answer.broke, "commit" if answer.of_commits else "release"
     match answer.conclusion:
+        case Conclusion.BOUNDARY if answer.bad.seen.symptom == DRIFT:
+            return f"{package} {newer} moved the gradients: good {good}, bad {bad}"
         case Conclusion.BOUNDARY if broke:
             return f"{package} {bad} broke it: good {good}, bad {bad}"
         case Conclusion.BOUNDARY:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import cattrs
 
-from ..core.outcome import Expectation, Outcome, Results
+from ..core.outcome import Attempt, Expectation, Outcome, Results
 
 _Data = TypeVar("_Data")
 
@@ -25,19 +25,26 @@ def structure(fields: object, kind: type[_Data]) -> _Data:
     return _CONVERTER.structure(fields, kind)
 
 
+def _fields(attempt: Attempt) -> dict[str, Any]:
+    fields = dataclasses.asdict(attempt)
+    if attempt.projection is None:
+        del fields["projection"]
+    return fields
+
+
 def _flattened(outcome: Outcome) -> dict[str, Any]:
     """In the file, the fields of an attempt stand beside those of its cell, or of its fixes."""
     return {
         "id": outcome.cell.id,
         "cell": outcome.cell.settings(),
-        **dataclasses.asdict(outcome.attempt),
+        **_fields(outcome.attempt),
         "bug": outcome.bug,
         "as_expected": outcome.as_expected,
         "expected": dataclasses.asdict(outcome.prediction),
         "surprise": outcome.surprise,
         "backend": outcome.backend,
         "device": outcome.device,
-        "fixed": outcome.fixed and {"fixes": list(outcome.fixed.fixes), **dataclasses.asdict(outcome.fixed.attempt)},
+        "fixed": outcome.fixed and {"fixes": list(outcome.fixed.fixes), **_fields(outcome.fixed.attempt)},
     }
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from ..core.outcome import Outcome, Results, Verdict
+from ..core.cell import Cell
+from ..core.outcome import Results, Verdict
 from ..core.parity import first_difference
+from ..core.projection import Drift
 from ..core.text import WIDTH, labelled, printable, shortened, some, wrap
 from ..matrix.changes import Changes, Pair, state
 from . import headline, summary
@@ -30,10 +32,10 @@ def command_lines(words: Sequence[str], indent: str) -> str:
     return printable("\n".join(lines))
 
 
-def _cell_name(outcome: Outcome, indent: str = "") -> str:
+def _cell_name(cell: Cell, indent: str = "") -> str:
     """An id can be longer than a line, so it breaks at its hyphens."""
     lines = [indent]
-    for part in printable(outcome.cell.id).replace("-", "-\0").split("\0"):
+    for part in printable(cell.id).replace("-", "-\0").split("\0"):
         if len(lines[-1]) + len(part) > WIDTH:
             lines.append(indent + "  ")
         lines[-1] += part
@@ -54,7 +56,7 @@ def _surprises(results: Results) -> Iterator[Text]:
             reason = shortened(seen.reason, _LONGEST_REASON)
             rows = [(str(seen.verdict), reason), ("parameters", some(difference.parameters) if difference else "")]
             details = labelled(rows) if number < _SHOWN_OF_A_KIND else ""
-            lines = _cell_name(outcome, "  "), details, command_lines(commands[outcome.cell], "    ")
+            lines = _cell_name(outcome.cell, "  "), details, command_lines(commands[outcome.cell], "    ")
             yield Text("\n".join(filter(None, lines)) + "\n")
 
 
@@ -111,10 +113,30 @@ def _changes(heading: str, pairs: Sequence[Pair], style: str) -> Iterator[Text]:
         more = len(outcomes) - _SHOWN_OF_A_KIND
         lines = [wrap(change, "  ")]
         for outcome in outcomes[:_SHOWN_OF_A_KIND]:
-            lines.append(_cell_name(outcome, "    "))
+            lines.append(_cell_name(outcome.cell, "    "))
         if more > 0:
             lines.append(f"    and {more} more")
         yield Text("\n".join(lines) + "\n")
+
+
+def _drifts(drifted: Mapping[Cell, Drift]) -> Iterator[Text]:
+    if not drifted:
+        return
+    yield Text(f"drifted: {summary.count(len(drifted))}", "bold red")
+    lines = [wrap("The same weights and batches give other gradients, by more than rounding.", "  ")]
+    for cell in sorted(drifted, key=lambda cell: -drifted[cell].error)[:_SHOWN_OF_A_KIND]:
+        rows = [("  size", str(drifted[cell])), ("  parameters", some(drifted[cell].parameters))]
+        lines += [_cell_name(cell, "  "), labelled(rows)]
+    if len(drifted) > _SHOWN_OF_A_KIND:
+        lines.append(f"  and {len(drifted) - _SHOWN_OF_A_KIND} more")
+    yield Text("\n".join(lines) + "\n")
+
+
+def _numbers_compared(changes: Changes) -> Iterator[Text]:
+    if changes.agree:
+        yield Text(f"The gradients agree within rounding in {summary.count(changes.agree)}.")
+    for reason, number in Counter(changes.not_compared.values()).items():
+        yield Text(wrap(f"The numbers were not compared in {summary.count(number)}: {reason}."), "bold yellow")
 
 
 def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
@@ -123,14 +145,17 @@ def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
         "newly fixed": len(changes.newly_fixed),
         "changed": len(changes.changed),
         "unchanged": changes.unchanged,
+        "drifted": len(changes.drifted),
     }
     lines = [
         Text(wrap(summary.stack(old.environment), "old  ")),
         Text(wrap(summary.stack(new.environment), "new  ") + "\n"),
         *_changes("newly broken", changes.newly_broken, "bold red"),
+        *_drifts(changes.drifted),
         *_changes("newly fixed", changes.newly_fixed, "bold green"),
         *_changes("changed", changes.changed, "bold yellow"),
         Text(", ".join(f"{number} {name}" for name, number in counts.items())),
+        *_numbers_compared(changes),
     ]
     if changes.only_old or changes.only_new:
         lines.append(

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..core.errors import CannotRun
+from ..core.projection import Drift, Projection, find_drift
+from ..core.text import some
 from . import narrowing
 from .cache import Progress
 from .journal import Journal
 from .probes import Probe
-from .trial import Answer, Conclusion, Result, Trial
+from .trial import DRIFT, Answer, Conclusion, Result, Seen, Trial
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Search(ABC):
         self.good_end, self.bad_end = row[0], row[-1]
         self.trials: dict[str, Trial] = {}
         self.tried: list[Trial] = []
+        self._good_gradients: Projection | None = None
 
     @abstractmethod
     def first_run(self, name: str) -> Trial: ...
@@ -60,6 +63,7 @@ class Search(ABC):
         for end, flag in ((self.bad_end, "--bad"), (self.good_end, "--good")):
             if self.try_once(end, f"checking the {flag} end").result is Result.SKIPPED:
                 raise self.untestable(self.trials[end], flag)
+        self._compare_the_ends()
         good, bad = self.trials[self.good_end].result, self.trials[self.bad_end].result
         if bad is Result.UNSUPPORTED and good is not Result.BAD:
             raise self.untestable(self.trials[self.bad_end], "--bad")
@@ -67,6 +71,27 @@ class Search(ABC):
             conclusion = Conclusion.SWAPPED if good is Result.BAD else Conclusion.NO_BAD_RELEASE
             return self.conclude(conclusion, self.good_end, self.bad_end)
         return self.conclude(Conclusion.NO_GOOD_RELEASE, self.good_end, self.bad_end) if good is Result.BAD else None
+
+    def _compare_the_ends(self) -> None:
+        """Where a cell matches on both, the search is for where its gradients moved."""
+        good, bad = self.trials[self.good_end], self.trials[self.bad_end]
+        if good.seen.projection and bad.seen.projection:
+            self._good_gradients = good.seen.projection
+            self.progress("both ends match one device, so their gradients are compared")
+            self.tried.remove(bad)
+            self.trials[self.bad_end] = self.note(self.trials.pop(self.bad_end))
+            if self.trials[self.bad_end].result is Result.SKIPPED:
+                raise self.untestable(self.trials[self.bad_end], "--bad")
+
+    def _by_its_gradients(self, seen: Seen) -> Seen:
+        if not (self._good_gradients and seen.projection):
+            return seen
+        found = find_drift(self._good_gradients, seen.projection)
+        if isinstance(found, Drift):
+            return Seen(Result.BAD, f"the gradients drifted in {some(found.parameters)}: {found}", symptom=DRIFT)
+        if found:
+            return Seen(Result.SKIPPED, f"its numbers cannot be compared with the --good end's: {found.reason}")
+        return seen
 
     def narrow(self) -> tuple[str, str]:
         """The nearest good and bad ones in the row."""
@@ -108,6 +133,7 @@ class Search(ABC):
         self.progress(f"trying {self.question.package} {name} ({why})")
 
     def note(self, trial: Trial, suffix: str = "") -> Trial:
+        trial = dataclasses.replace(trial, seen=self._by_its_gradients(trial.seen))
         bad_end = self.trials.get(self.bad_end)
         if trial.result is Result.BAD and bad_end and not trial.seen.fails_like(bad_end.seen):
             trial = dataclasses.replace(trial, seen=dataclasses.replace(trial.seen, result=Result.CHANGED))

@@ -10,11 +10,16 @@ from pathlib import Path
 from packaging.version import Version
 
 from ..core.axes import Word
+from ..core.projection import Projection
 
 
 def short(commit: str) -> str:
     """Twelve digits tell apart the commits of a repository as large as Linux's."""
     return commit[:12]
+
+
+# The symptom of a run that matches one device, but with other gradients than the good end has.
+DRIFT = "drift"
 
 
 class Result(Word):
@@ -47,6 +52,7 @@ class Seen:
     """What a probe made of one environment. ``error`` is the type of the exception, if one was seen.
 
     ``symptom`` is given by a probe that tells kinds of failure apart, without knowing which is looked for.
+    ``projection`` holds the gradients of a cell that matched.
     """
 
     result: Result
@@ -54,6 +60,7 @@ class Seen:
     error: str = ""
     mishap: Mishap | None = None
     symptom: str = ""
+    projection: Projection | None = None
 
     def fails_like(self, bad_end: Seen) -> bool:
         """Unless the bad end has the same mishap, this one may only be slow, or lack a dependency."""

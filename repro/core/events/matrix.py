@@ -61,6 +61,18 @@ class BatchesBuilt(Event):
 
 
 @dataclass(frozen=True)
+class RoundingMeasured(Event):
+    """How far each gradient of the replay's next step ``moved`` when every weight was changed ``by`` this share.
+
+    ``batches`` stands for what the step read.
+    """
+
+    batches: Stored
+    by: float
+    moved: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class ReplayEnded(Event):
     """What a user's model did, besides computing its loss."""
 
