@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from ...core.events.backward import GradientDropped
+from ...record import private_names
 from ...record.recorder import Patches
 from . import flow, places
 from .journal import RankJournal
@@ -50,6 +52,20 @@ def _enclosing_function() -> tuple[bool, Any]:
         elif frame.f_code is APPLYING_A_FUNCTION:
             return True, None
     return False, None
+
+
+def _before_backward(node: Any, hook: Callable[[Any], None]) -> None:
+    if private_names.release() >= (2, 0):
+        node.register_prehook(hook)
+        return
+    # Older nodes take no such hook, but autograd looks ``apply`` up on the node. A strong reference would be a cycle.
+    reference = weakref.ref(node)
+
+    def apply(*incoming: Any) -> Any:
+        hook(incoming)
+        return torch.autograd.function.BackwardCFunction.apply(reference(), *incoming)
+
+    node.apply = apply
 
 
 def _is_fsdps_own() -> bool:
@@ -138,8 +154,6 @@ class Collectives:
 
     def _follow_function(self, node: Any, report: Callable[..., None]) -> None:
         """A hand-written backward must send gradients home, or scale its own share by the number of ranks."""
-        if not hasattr(node, "register_prehook"):
-            return
         calls = [0]
 
         def before(incoming: Any) -> None:
@@ -158,5 +172,5 @@ class Collectives:
                 )
                 report(scaled=scaled)
 
-        node.register_prehook(before)
+        _before_backward(node, before)
         node.register_hook(after)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ...core.events.reference import CompileUsed, FirstLoss, GraphChecked, Proof
+from ...record import private_names
 from ...record.recorder import Patches
 from . import flow, places, variables
 from .graph_twin import Twin, uses_16_bits
@@ -70,13 +71,14 @@ class Compiling:
         self._journal = journal
         self._location: str | None = None
         self._switched_off = ""
+        self._trouble: Exception | None = ImportError("torch.compile did not import torch._dynamo.output_graph")
         self._hides = self._told = self._coarse = self._had_a_loss = False
         self.in_graph = False
 
     def install(self, patches: Patches) -> None:
         if hasattr(torch, "compile"):
             patches.around(torch, "compile", run_eagerly if os.environ.get(variables.UNCOMPILED) else self._compile)
-            after_import("torch._dynamo.output_graph", functools.partial(self._watch_backends, patches))
+            after_import("torch._dynamo.output_graph", functools.partial(self._compiler_imported, patches))
             for home in (dist, dist.distributed_c10d):
                 patches.around(home, "init_process_group", self._join)
 
@@ -103,16 +105,31 @@ class Compiling:
         return result
 
     def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("disable"):
-            flow.declining = True
-            self._location = places.here() or self._location
-            if args and not isinstance(args[0], torch.nn.Module) and not places.called_by_user(2):
-                return original(*args, **kwargs)  # a library's own function, which may never run
+        if kwargs.get("disable"):
+            return original(*args, **kwargs)
+        flow.declining = True
+        self._location = places.here() or self._location
+        # A library's own function may never run.
+        if not args or isinstance(args[0], torch.nn.Module) or places.called_by_user(2):
             self._switched_off = next((name for name in _SWITCHES if os.environ.get(name) == "1"), "")
-        return original(*args, **kwargs)
+        compiled = original(*args, **kwargs)
+        # Without a model it only returns a decorator, which comes here again. It has imported nothing so far.
+        if self._trouble and (args or "model" in kwargs):
+            self._journal.missed("a compiled graph", self._trouble)
+        # Without it the compiler traces our own code, which ``interception`` otherwise hides from it.
+        private_names.read(private_names.read(torch._C, "_dynamo"), "eval_frame")
+        return compiled
+
+    def _compiler_imported(self, patches: Patches) -> None:
+        """Every optimizer imports the compiler, so a failure here is a gap only once the script compiles."""
+        try:
+            self._watch_backends(patches)
+            self._trouble = None
+        except Exception as error:
+            self._trouble = error
 
     def _watch_backends(self, patches: Patches) -> None:
-        # The one place through which every graph reaches its backend, from torch 2.0 to 2.13.
+        # The one place through which every graph reaches its backend, from torch 2.0.
         owner = sys.modules["torch._dynamo.output_graph"].OutputGraph
         original = owner.call_user_compiler
 

@@ -14,6 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.events.backward import CutOff, Expecting, Feed, ModuleInput, WrapperState
+from ...record import private_names
 from ...record.recorder import Patches
 from ...record.strategies import fsdp2
 from . import flow, places
@@ -122,7 +123,7 @@ class Forwards:
                 continue
             # Lightning's manual optimization decides at the backward, which is within the forward.
             expecting = _prepared_for(ddp) if wrapper.inside else wrapper.expecting
-            static = bool(getattr(ddp, "static_graph", False))
+            static = bool(private_names.read(ddp, "static_graph"))
             states[wrapper.number] = WrapperState(expecting, wrapper.inside, wrapper.location, wrapper.bypass, static)
             wrapper.expecting, wrapper.bypass = Expecting.SPENT, None
         return states
@@ -146,8 +147,9 @@ class Forwards:
             return original(ddp, *args, **kwargs)
         self._journal.advance(training=torch.is_grad_enabled() and bool(ddp.module.training))
         if torch.is_grad_enabled():
-            again = wrapper.expecting is Expecting.SYNC and getattr(ddp, "broadcast_buffers", False) is not False
-            self._journal.advance(rebroadcast=again and next(ddp.module.buffers(), None) is not None)
+            again = wrapper.expecting is Expecting.SYNC and next(ddp.module.buffers(), None) is not None
+            rebroadcast = again and private_names.read(ddp, "broadcast_buffers", False) is not False
+            self._journal.advance(rebroadcast=rebroadcast)
             wrapper.expecting = _prepared_for(ddp)
             wrapper.location = places.here()
         wrapper.inside = True
@@ -183,7 +185,7 @@ class Forwards:
         return output
 
     def _enter(self, module: Any, arguments: Any, outermost: bool) -> None:
-        module = module._modules.get("_orig_mod", module)  # what torch.compile was given
+        module = private_names.read(module, "_modules", {}).get("_orig_mod", module)  # what torch.compile was given
         if outermost:
             self._journal.advance()
             if fsdp2.in_use():
@@ -205,7 +207,7 @@ class Forwards:
             if len(self._inputs) < _MOST_INPUTS:
                 self._inputs.append(ModuleInput(_digest(tensors), _rows(tensors), places.here()))
             self._note_bypass(module)
-        if self._first_layer is None and module._parameters and not module._modules:
+        if self._first_layer is None and private_names.read(module, "_parameters") and not module._modules:
             tensors = list(tensors_in(arguments))
             self._first_layer = ModuleInput(_digest(tensors), _rows(tensors))
 

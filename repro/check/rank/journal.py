@@ -59,7 +59,7 @@ class RankJournal:
         self._ahead = 0
         self._pulsing = 0
         self._ended = 0
-        self._troubles: set[str] = set()
+        self._troubles: dict[str, Blind] = {}  # the first of each subject
 
     @property
     def active(self) -> bool:
@@ -80,6 +80,8 @@ class RankJournal:
             self.trace = TraceWriter(self.folder, str(os.getpid()))
             self._owner = os.getpid()
             self._status["membership"] = Membership(rank, world, time.time())
+            for trouble in self._troubles.values():  # those from before there was a trace to write to
+                self.write(trouble)
             if not faulthandler.is_enabled():
                 faulthandler.enable(os.open(self.folder / f"{self._owner}.fault", os.O_WRONLY | os.O_CREAT), False)
             self.beat()
@@ -102,8 +104,8 @@ class RankJournal:
 
     def missed(self, subject: str, error: Exception) -> None:
         if subject not in self._troubles:
-            self._troubles.add(subject)
-            self.write(Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE]))
+            self._troubles[subject] = Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE])
+            self.write(self._troubles[subject])
 
     def _replace(self, suffix: str, record: Pulse | End) -> None:
         draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Subset, dataloader
 
 from ...core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, PassBegan
 from ...core.events.samples import Evaluated, WorkersInStep
+from ...record import private_names
 from ...record.recorder import Patches
 from . import places, samplers, survey
 from .ahead import LookAhead
@@ -133,7 +134,7 @@ class Loaders:
             self._journal.write(LoaderBuilt(self._built[loader], samplers.sharding(found)))
 
     def _begin_pass(self, original: Callable[..., Any], loader: Any) -> Any:
-        kept = getattr(loader, "_iterator", None)  # persistent workers keep their iterator
+        kept = private_names.read(loader, "_iterator") if getattr(loader, "persistent_workers", False) else None
         if kept is not None:
             vars(kept).pop(_ASKED, None)
         iterator = original(loader)
@@ -145,6 +146,7 @@ class Loaders:
                 known = self._known[loader]
                 known.passes += 1
                 began = self._describe(loader, known.number)
+                of_torch = isinstance(iterator, dataloader._BaseDataLoaderIter)  # a subclass may bring its own
                 self._passes[iterator] = Pass(
                     loader=loader,
                     number=known.number,
@@ -152,7 +154,7 @@ class Loaders:
                     step=self._journal.trace.steps,
                     iterator=weakref.ref(iterator),
                     asked=vars(iterator).setdefault(_ASKED, []),
-                    rest=getattr(iterator, "_sampler_iter", None),
+                    rest=private_names.read(iterator, "_sampler_iter") if of_torch else None,
                     cached=began.cached,
                 )
                 self._journal.write(began)
@@ -219,7 +221,8 @@ class Loaders:
             self._journal.write(BatchDrawn(current.number, current.epoch, tuple(rows), prefetched))
 
     def _compare_workers(self, current: Pass, iterator: Any) -> None:
-        workers = getattr(iterator, "_workers", ())
-        if current.epoch == 1 and current.drawn == 2 and len(workers) > 1:  # the first two have each given a batch
+        # By then the first two have each given a batch.
+        if current.epoch == 1 and current.drawn == 2 and current.loader.num_workers > 1:
+            workers = private_names.read(iterator, "_workers", ())
             for generator in self._workers.in_step([worker.pid for worker in workers]):
                 self._journal.write(WorkersInStep(current.number, generator))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ...core.events.backward import LossReading, Term
+from ...record import private_names
 from . import places
 from .sketch import is_coarse
 
@@ -53,11 +54,16 @@ def _constant(node: Any) -> Any:
     return value if kind == "Mul" else 1 / value
 
 
+def _shape(node: Any) -> Any:
+    """Of the node's input. Which of the three a node keeps depends on its kind and on the release."""
+    for name in ("_saved_self_sym_sizes", "_saved_self_sizes"):
+        if hasattr(node, name):
+            return getattr(node, name)
+    return node._saved_self.shape
+
+
 def _size(node: Any) -> int:
-    sizes = getattr(node, "_saved_self_sym_sizes", None)
-    if sizes is None:
-        sizes = getattr(node, "_saved_self_sizes", None)
-    return math.prod(node._saved_self.shape if sizes is None else sizes)
+    return math.prod(_shape(node))
 
 
 def _reduction(node: Any) -> tuple[bool, float] | None:
@@ -67,7 +73,9 @@ def _reduction(node: Any) -> tuple[bool, float] | None:
         return kind == "Mean", _size(node)
     if kind == "Dot" and len(_inputs(node)) == 1:
         return False, 0
-    if getattr(node, "_saved_reduction", 0):
+    # Other losses keep it too, but only these are known to, so only they can show that it has been renamed.
+    known = node.name() in ("NllLossBackward0", "MseLossBackward0")
+    if private_names.read(node, "_saved_reduction") if known else getattr(node, "_saved_reduction", 0):
         count = float(node._saved_total_weight) if kind.startswith("NllLoss") else _size(node)
         return node._saved_reduction == _MEAN, count
     return None
@@ -146,7 +154,7 @@ class Loss:
     @staticmethod
     def _of_a_scalar(node: Any) -> bool:
         """``loss.mean()`` of what is one number already, as opposed to a mean over a batch of one."""
-        return not getattr(node, "_saved_self_sym_sizes", getattr(node, "_saved_self_sizes", ()))
+        return not _shape(node)
 
     def _add_term(self, node: Any, mean: bool, count: float, certain: bool, divided: float) -> None:
         inside = _factor_inside(node) if _kind(node) in ("Sum", "Mean") else 1.0

@@ -7,6 +7,7 @@ Function that runs its block again must get what it first returned, and so must 
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -14,6 +15,7 @@ from typing import Any, Callable
 import torch
 
 from ...core.events.reference import LeftCheckpoint, Recomputed
+from ...record import private_names
 from ...record.interception import intercept
 from ...record.recorder import Patches
 from . import flow, places
@@ -113,12 +115,22 @@ def _told_to_forget_random_state() -> bool:
 
 def _is_running_statistic(tensor: Any) -> bool:
     """BatchNorm saves them, and each run updates them, but its backward does not read them in training."""
-    node = getattr(torch._C, "_current_autograd_node", lambda: None)()
-    return tensor.dim() == 1 and (node is None or bool(re.search("BatchNorm|CompiledFunction", node.name())))
+    current_node = private_names.read(torch._C, "_current_autograd_node")
+    if current_node is None or tensor.dim() != 1:
+        return False
+    node = current_node()
+    return node is None or bool(re.search("BatchNorm|CompiledFunction", node.name()))
+
+
+def _saves_running_statistic(tensor: Any) -> bool:
+    """The same, asked in the forward. Before torch 2.0 a backward cannot tell which node is running."""
+    if tensor.dim() != 1 or hasattr(torch._C, "_current_autograd_node"):
+        return False
+    return any(frame.f_code.co_name in ("batch_norm", "instance_norm") for frame in places.frames())
 
 
 def _unbound(method: Any) -> Callable[..., Any]:
-    """A class method as a function of its class. One that is written in C, as from torch 2.14, is that already."""
+    """A class method as a function of its class. One in C, as in torch 1 and from 2.14, is that already."""
     function: Callable[..., Any] = getattr(method, "__func__", method)
     return function
 
@@ -132,11 +144,9 @@ class Recomputing:
         self._functions_seen = False
 
     def install(self, patches: Patches) -> None:
-        hooks = getattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks", None)  # from torch 1.10
-        if hooks:
-            patches.around(hooks, "__init__", self._hooks_built)
-        apply = vars(torch.autograd.Function).get("apply")  # from torch 2.0
-        if apply:
+        with self._journal.watching("a checkpoint"):
+            patches.around(torch.autograd.graph.saved_tensors_hooks, "__init__", self._hooks_built)
+            apply = inspect.getattr_static(torch.autograd.Function, "apply")  # inherited from C before torch 2.0
             patches.replace(torch.autograd.Function, "apply", classmethod(intercept(_unbound(apply), self._apply)))
         for name in ("backward", "grad"):
             patches.around(torch.autograd, name, self._differentiate)
@@ -175,7 +185,7 @@ class Recomputing:
     def _pack(self, block: _Block, original: Callable[[Any], Any], tensor: Any) -> Any:
         inner = original(tensor)
         with self._journal.watching("a checkpoint"):
-            if _has_values(tensor):
+            if _has_values(tensor) and not _saves_running_statistic(tensor):
                 value = _Value(tensor)
                 block.coarse |= value.coarse
                 return _Packed(inner, value)

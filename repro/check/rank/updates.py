@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from ...core.events.updates import Clipped, SchedulerStepped
+from ...record import private_names
 from ...record.recorder import Patches, scaler_class
 from . import places
 from .journal import RankJournal
@@ -19,10 +20,12 @@ _FRAMES_TO_A_CONSTRUCTOR = 6  # ours, and those through which a scheduler takes 
 
 def _end_of(scheduler: Any) -> int | None:
     """The position at which a schedule has run its course, if it has one."""
-    parts = getattr(scheduler, "_schedulers", None)
-    if parts:
-        last = _end_of(parts[-1])
-        return last and last + int((getattr(scheduler, "_milestones", None) or [0])[-1])
+    in_turn = isinstance(scheduler, lr_scheduler.SequentialLR)
+    if in_turn or isinstance(scheduler, lr_scheduler.ChainedScheduler):
+        parts = private_names.read(scheduler, "_schedulers")
+        milestones = private_names.read(scheduler, "_milestones") if in_turn else None
+        last = _end_of(parts[-1]) if parts else None
+        return last and last + int((milestones or [0])[-1])
     for name in ("T_max", "total_steps"):
         if hasattr(scheduler, name):
             return int(getattr(scheduler, name))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ...core.events.updates import StepBegan
 from ...core.trace import Step, Stored
+from ...record import private_names
 from ...record.recorder import Recorder
 from . import places
 from .backwards import Backwards
@@ -56,6 +57,7 @@ class Watcher(Recorder):
     def install(self) -> None:
         if not dist.is_available():
             return
+        private_names.on_missing(self._journal.missed)
         super().install()
         self._handover.install(self.patches)
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)

@@ -57,7 +57,7 @@ def _generators(dataset: Any, collate: Any) -> dict[str, Any]:
     found.update(_held("dataset", dataset, _DEPTH))
     found.update(_held("collate_fn", collate, _DEPTH))
     inner = getattr(dataset, "dataset", dataset)
-    for name, value in getattr(inner.__getitem__, "__globals__", {}).items():
+    for name, value in getattr(getattr(inner, "__getitem__", None), "__globals__", {}).items():
         if _is_generator(value):
             found[name] = value
     return found
@@ -76,15 +76,24 @@ class Workers:
     def install(self, patches: Patches) -> None:
         patches.around(fetch._MapDatasetFetcher, "fetch", self._fetch)
 
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """A worker has no journal, and must not fail for us. Its rank raises the error in ``in_step``."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(OSError):  # the controller has gone, and its folder too
+                (self._folder / f"{os.getpid()}.worker-error").write_text(f"{type(error).__name__}: {error}")
+
     def _fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         if self._noted == os.getpid() or get_worker_info() is None:
             return original(fetcher, indices)
         self._noted, generators, before = os.getpid(), {}, {}
-        with contextlib.suppress(Exception):  # a worker has no journal, and must not fail for us
+        with self._noting_failure():
             generators = _generators(fetcher.dataset, fetcher.collate_fn)
             before = {name: _state(generator) for name, generator in generators.items()}
         batch = original(fetcher, indices)
-        with contextlib.suppress(Exception):
+        with self._noting_failure():
             moves = []
             for name, generator in generators.items():
                 if _state(generator) != before[name]:
@@ -96,6 +105,9 @@ class Workers:
         """The generators that went from the same state to the same state in two of these workers."""
         moves: collections.Counter[tuple[str, ...]] = collections.Counter()
         for pid in workers:
+            failure = self._folder / f"{pid}.worker-error"
+            if failure.exists():
+                raise RuntimeError(f"a worker could not read its generators: {failure.read_text()}")
             with contextlib.suppress(OSError, ValueError):  # it has not got that far
                 moves.update(map(tuple, json.loads((self._folder / f"{pid}.worker").read_text())))
         return [move[0] for move, count in moves.items() if count > 1]

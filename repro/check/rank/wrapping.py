@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...core.events import Event
 from ...core.events.model import CommHookRegistered, Unfrozen, WeightsLoaded, Wrapped
+from ...record import private_names
 from ...record.recorder import Patches
 from . import places
 from .census import Census
@@ -86,12 +87,15 @@ class Wrapping:
 
     def _describe(self, ddp: Any) -> Wrapped:
         parameters, trainable, ignored = [], [], []
+        to_ignore = private_names.read(ddp, "parameters_to_ignore", ())
         for name, parameter in ddp.module.named_parameters():
             parameters.append(parameter)
             if parameter.requires_grad:
                 trainable.append(parameter)
-            if name in getattr(ddp, "parameters_to_ignore", ()):
+            if name in to_ignore:
                 ignored.append(parameter)
+        # If it delays every all-reduce, DDP leaves its constructor before it has set the options of its reducer.
+        reduces = not private_names.read(ddp, "_delay_all_reduce_all_params")
         return Wrapped(
             wrapper=self._wraps,
             location=places.here(),
@@ -101,7 +105,7 @@ class Wrapping:
             ignored=self._census.names(ignored),
             find_unused=bool(ddp.find_unused_parameters),
             peers=tuple(dist.distributed_c10d._pg_group_ranks.get(ddp.process_group, ())),
-            skips_unused=bool(getattr(ddp, "skip_all_reduce_unused_params", False)),
-            python_reducer=bool(getattr(ddp, "_use_python_reducer", False)),
-            delayed=self._census.names(getattr(ddp, "_delay_all_reduce_params", ())),
+            skips_unused=reduces and bool(private_names.read(ddp, "skip_all_reduce_unused_params")),
+            python_reducer=reduces and bool(private_names.read(ddp, "_use_python_reducer")),
+            delayed=self._census.names(private_names.read(ddp, "_delay_all_reduce_params", ())),
         )

@@ -11,11 +11,13 @@ from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
 
+from .. import private_names
 from . import dtensor
 from .layout import HeldBack, Layout
 
 # What torchtitan and accelerate call the dimensions of a mesh along which ranks share out one sample.
 _WITHIN_A_SAMPLE = ("cp", "sp")
+_STATES = "torch.distributed._composable_state"
 
 
 class _Managed(NamedTuple):
@@ -35,7 +37,7 @@ def _units(module: Any) -> list[Any]:
 
 def in_use() -> bool:
     """Whether ``fully_shard`` has been called."""
-    return bool(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None))
+    return bool(getattr(sys.modules.get(_STATES), "_module_state_mapping", None))
 
 
 def _splits_samples(mesh: Any) -> bool:
@@ -54,6 +56,7 @@ class Fsdp2:
         shards = {}
         for module in modules:
             for unit in _units(module):
+                private_names.read(sys.modules.get(_STATES), "_module_state_mapping")  # or in_use() is wrong
                 for managed in unit.fsdp_params:
                     self._managed[id(managed.sharded_param)] = _Managed(unit, managed)
                     home = managed._module_info
@@ -75,7 +78,7 @@ class Fsdp2:
             copy=dtensor.ranks_of_one_copy(parameter),
             peers=() if within_samples else tuple(mesh.mesh.flatten().tolist()),
             coarse=any(torch.finfo(dtype).bits < 32 for dtype in dtypes),
-            zeros_for_unused=bool(getattr(unit, "reduce_scatter_unused_params", False)),
+            zeros_for_unused=bool(private_names.read(unit, "reduce_scatter_unused_params")),
         )
 
     def in_forward(self, parameter: Any) -> Any:
