@@ -169,6 +169,21 @@ def test_gloo_ranks_see_no_gpu_unless_a_test_spawned_them(two_gpus):
     assert two_gpus.run(count_gpus, backend="gloo", sees_gpus=True).values() == [2, 2]
 
 
+def hazard_once_cuda_has_started():
+    import torch
+
+    from repro.launch.inside.machine import fork_hazard
+
+    torch._C._cuda_isInBadFork = lambda: True
+    return fork_hazard()
+
+
+@pytest.mark.parametrize(("sees_gpus", "hazard"), [(True, "an import initialised CUDA"), (False, "")])
+def test_cuda_in_the_server_rules_out_forking_only_if_there_is_a_gpu(two_gpus, sees_gpus, hazard):
+    options = {"world_size": 1, "group": False, "backend": "gloo", "sees_gpus": sees_gpus}
+    assert two_gpus.run(hazard_once_cuda_has_started, **options).values() == [hazard]
+
+
 def test_another_stack_is_on_gloo_unless_nccl_is_asked_for():
     environ = {"PYTHONPATH": MADE_UP, "MADE_UP_GPUS": "1", "CUDA_VISIBLE_DEVICES": "0"}
     with Launcher("auto", Path(sys.executable), environ) as launcher:

@@ -45,7 +45,8 @@ def fork_hazard() -> str:
         pid = os.fork()
         if pid == 0:
             os._exit(int(torch._C._cuda_isInBadFork()))
-        if os.waitpid(pid, 0)[1]:
+        # On a machine without a driver, is_available() is enough for that. With no GPU to use, it does no harm.
+        if os.waitpid(pid, 0)[1] and torch.cuda.device_count():
             return "an import initialised CUDA"
     return ""
 
