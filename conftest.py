@@ -21,6 +21,9 @@ LAUNCHING = {"_ddp_launcher", "check", "forked", "torchrun", "browser", "index"}
 def pytest_addoption(parser):
     for marker, reason in OPT_IN.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
+    parser.addoption(
+        "--cold", action="store_true", help="start every check as a user does, with its own import of torch"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -45,6 +48,22 @@ def prover(launcher, pytestconfig):
     return Prover(
         launcher, [pytestconfig.rootpath / "tests" / "workloads", pytestconfig.rootpath / "docs" / "examples"]
     )
+
+
+@pytest.fixture(scope="session")
+def has_torchscript(launcher):
+    def ask():
+        import torch
+
+        return hasattr(torch.jit, "script")
+
+    return launcher.run(ask, world_size=1, group=False).values()[0]
+
+
+@pytest.fixture(autouse=True)
+def _skip_without_torchscript(request):
+    if request.node.get_closest_marker("torchscript") and not request.getfixturevalue("has_torchscript"):
+        pytest.skip("needs TorchScript, which this torch no longer has")
 
 
 @pytest.fixture

@@ -7,6 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from repro.launch.inside.job import Named
+from repro.launch.launcher import Launcher
+
 SCRIPTS = Path(__file__).with_name("scripts")
 BIN = Path(sys.executable).parent
 
@@ -50,13 +53,35 @@ def ddp_repro(work):
     return run
 
 
+@pytest.fixture(scope="session")
+def warm_launcher():
+    """Not the session's usual one, in which other tests load Lightning before the probes could see it."""
+    with Launcher("gloo") as launcher:
+        yield launcher
+
+
 @pytest.fixture
-def check(ddp_repro, tmp_path):
-    """Runs the installed command. The result has the JSON's fields, ``status``, ``text``, ``bugs`` and ``line``."""
+def warm_ddp_repro(warm_launcher, work):
+    """Like ``ddp_repro``, for a check of a Python script. warm.py says what differs."""
+
+    def run(*arguments):
+        warm_launcher.preload(["warm"])
+        words = list(map(str, arguments))
+        launch = warm_launcher.run(Named("warm:main"), str(work), words, world_size=1, group=False, timeout=600)
+        return subprocess.CompletedProcess(words, *launch.values(), launch.reports[0].stdout, launch.reports[0].stderr)
+
+    return run
+
+
+@pytest.fixture
+def check(ddp_repro, warm_ddp_repro, forked, tmp_path, request):
+    """Runs the command. The result has the JSON's fields, ``status``, ``text``, ``bugs`` and ``line``."""
+    cold = request.config.getoption("--cold") or request.node.get_closest_marker("cold")
 
     def run(*command, options=()):
         path = tmp_path / "check.json"
-        done = ddp_repro("check", "--json", path, *options, "--", *command)
+        start = warm_ddp_repro if list(command[:2]) == forked and not cold else ddp_repro
+        done = start("check", "--json", path, *options, "--", *command)
         assert path.exists(), done.stdout + done.stderr
         result = SimpleNamespace(**json.loads(path.read_text()), status=done.returncode, text=done.stdout)
         path.unlink()

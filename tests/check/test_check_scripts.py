@@ -75,7 +75,10 @@ def test_a_comparison_that_cannot_run_is_inconclusive(habit, reason, check, fork
     assert reason in result.reason
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "ddp", "ddp_spawn", "fabric", "accelerate", "trainer"])
+SLOW_LAUNCHERS = [pytest.param(name, marks=pytest.mark.suites) for name in ("ddp_spawn", "fabric", "accelerate")]
+
+
+@pytest.mark.parametrize("launcher", ["spawn", "ddp", "trainer", *SLOW_LAUNCHERS])
 def test_each_launcher_matches_and_leaves_the_checkpoints(launcher, check, torchrun, port, scripts, work):
     (work / "out" / "checkpoint-1").mkdir(parents=True)
     (work / "out" / "last.ckpt").write_text("precious")

@@ -60,6 +60,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.cold
 @at(*SETTINGS)
 def test_no_file_changes_although_the_script_sees_its_writes(level, check, forked, scripts, work):
     elsewhere = work.parent / "runs"

@@ -51,12 +51,14 @@ def test_every_node_gives_the_whole_jobs_verdict(case, status, bugs, on_two_node
         assert (result["world_size"], result["steps"]) == (2, 3)
 
 
+@pytest.mark.suites
 def test_a_node_that_is_not_watched_leaves_the_verdict_open(on_two_nodes, scripts):
     [(status, result)] = on_two_nodes(scripts / "sharded.py", "everyday", watched=[0])
     assert status == 3
     assert "only 1 of the 2 ranks" in result["reason"]
 
 
+@pytest.mark.suites
 def test_one_check_watches_a_script_that_starts_both_agents(check, port, scripts):
     first, second = (shlex.join(agent(node, port, scripts / "sharded.py", "same_data")) for node in range(2))
     assert check("sh", "-c", f"{first} & {second}; wait").bugs == ["unsharded-data"]

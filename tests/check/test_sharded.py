@@ -1,6 +1,10 @@
 """FSDP2, HSDP, Join, and strategies whose gradients cannot be read."""
 
+from importlib.metadata import version
+
 import pytest
+
+from repro import catalogue
 
 # For each case: its ranks, the verdict, and the bugs.
 CASES = {
@@ -24,6 +28,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_sharded_or_uneven_run_is_judged(case, check, forked, scripts):
     ranks, *expected = CASES[case]
+    if case == "hybrid_skipped_unit" and not catalogue.find("hsdp-skipped-unit").affected[0].covers(version("torch")):
+        expected = ["match", []]  # this torch has fixed it
     result = check(*forked, "--ranks", ranks, scripts / "sharded.py", case)
     assert [result.verdict, result.bugs] == expected, result.text
 

@@ -18,7 +18,8 @@ FAULTS = {
     "adversaries": ("gradients-leak-between-optimizers", "-critic(fake)"),
     "clipped_by_a_given_norm": ("clip-before-sync", "clip_grads_with_norm_"),
 }
-SOUND = ("frozen_statistics", "untied_on_purpose", "scripted_and_tied", "sharded_before_materialising")
+SOUND = ("frozen_statistics", "untied_on_purpose", "sharded_before_materialising")
+SOUND += (pytest.param("scripted_and_tied", marks=pytest.mark.torchscript),)
 
 
 @pytest.mark.parametrize("case", FAULTS)

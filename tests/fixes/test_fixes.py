@@ -57,14 +57,15 @@ def test_all_fixes_can_be_active_together(prover, framework, workload, order):
 
 def everything():
     """Each attribute of each module of torch, Lightning and the HF Trainer, and of each class in them."""
-    found = {}
+    owners, found = {}, {}
     for name, module in list(sys.modules.items()):
         watched = name.split(".")[0] in ("torch", "lightning", "pytorch_lightning") or name == "transformers.trainer"
         if watched and type(module) is type(sys):
-            for owner in (module, *(v for v in vars(module).values() if issubclass(type(v), type))):
-                for key, value in vars(owner).items():
-                    hooks = len(value) if key.endswith("_hooks") and isinstance(value, dict) else 0
-                    found[id(owner), key] = value, hooks
+            owners[id(module)] = module
+            owners.update((id(value), value) for value in vars(module).values() if issubclass(type(value), type))
+    for number, owner in owners.items():  # each once, although many modules import it
+        for key, value in vars(owner).items():
+            found[number, key] = value, len(value) if key.endswith("_hooks") and isinstance(value, dict) else 0
     return found
 
 
@@ -77,8 +78,10 @@ def changed(before):
 
 
 def apply_and_undo():
+    import gc
     import importlib
 
+    gc.disable()  # it would walk through each snapshot again and again
     for package in ("lightning.pytorch", "pytorch_lightning", *PATCHED_ON_DEMAND):
         importlib.import_module(package)
     before = everything()
@@ -227,6 +230,7 @@ UNDER_DDP_SPAWN = """
 """
 
 
+@pytest.mark.suites
 def test_a_fix_reaches_the_ranks_of_ddp_spawn(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     (tmp_path / "train.py").write_text(textwrap.dedent(UNDER_DDP_SPAWN))

@@ -88,7 +88,8 @@ company = {
         }
     )
 )
-def test_static_graph_accumulates_in_any_company(launcher, options):
+def test_static_graph_accumulates_in_any_company(launcher, has_torchscript, options):
+    assume(has_torchscript or options["model"] != "scripted")
     options = {"bugs": ["static-graph-accumulation"], "static_graph": True, **options}
     assert failure_of(launcher, "ddp_in_company.py", options) == ""
 
@@ -104,7 +105,8 @@ def test_static_graph_accumulates_in_any_company(launcher, options):
         }
     ),
 )
-def test_the_workarounds_that_search_hold_in_any_company(launcher, bug, options):
+def test_the_workarounds_that_search_hold_in_any_company(launcher, has_torchscript, bug, options):
+    assume(has_torchscript or options["model"] != "scripted")
     assume((options["model"], options["pattern"]) != ("checkpointed", "two_forwards"))  # checkpoint-ready-twice
     options = {"bugs": [bug], "static_graph": bug == "static-graph-changed", **options}
     assert failure_of(launcher, "ddp_in_company.py", options) == ""
@@ -121,5 +123,6 @@ def test_the_workarounds_that_search_hold_in_any_company(launcher, bug, options)
         }
     )
 )
-def test_stashing_holds_however_a_weight_is_reached_and_changed(launcher, options):
+def test_stashing_holds_however_a_weight_is_reached_and_changed(launcher, has_torchscript, options):
+    assume(has_torchscript or options["reach"] != "optimized")
     assert failure_of(launcher, "stashing_in_company.py", options, world_size=1) == ""

@@ -11,7 +11,8 @@ from repro import fixes
 SCENARIO = str(Path(__file__).parents[1] / "workloads" / "stashing_in_company.py")
 STASHING = "weight-stashing-inplace"
 REACHES = ("call", "list", "dict", "tied", "detached", "data", "expanded", "buffer", "forward", "parametrized")
-REACHES += ("frozen", "scripted", "optimized", "traced", "custom", "closure", "enclosed_buffer")
+REACHES += ("frozen", "custom", "closure", "enclosed_buffer")
+SCRIPTED = ("scripted", "optimized", "traced")
 CHANGES = ("in_place", "fused", "foreach", "load_state_dict", "data_write", "data_swap")
 BLOCKS = (None, "reentrant", "non_reentrant", "foreign", "nested")
 CONTEXTS = ("autocast", "save_on_cpu", "thread", "older_thread")
@@ -31,6 +32,7 @@ def failing(*dimensions):
     "dimensions",
     [
         pytest.param((REACHES, CHANGES, BLOCKS), id="every-reach-and-change"),
+        pytest.param((SCRIPTED, CHANGES, BLOCKS), id="torchscript", marks=pytest.mark.torchscript),
         pytest.param((("call", "list", "closure"), ["fused"], BLOCKS, CONTEXTS), id="contexts"),
         pytest.param((("call", "buffer"), CHANGES, [None], ("grad", "hessian", "per_sample")), id="torch-func"),
         pytest.param((["call"], ["fused"], ("reentrant", "foreign"), ["grad"]), id="torch-func-in-a-checkpoint"),

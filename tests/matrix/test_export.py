@@ -32,7 +32,9 @@ def case(verdict, long=False, **settings):
 
 def cases():
     for framework in Framework:
-        yield case("match", framework=framework, accumulate_grad_batches=2, long=framework == "fabric")
+        yield case(
+            "match", framework=framework, accumulate_grad_batches=2, long=framework not in ("torch", "hf_trainer")
+        )
         yield case("crash", framework=framework, **STATIC, long=framework != "lightning")
     yield case("mismatch", **ZERO_JOIN)
     yield case("hang", **ZERO_JOIN, accumulate_grad_batches=2)

@@ -172,8 +172,12 @@ def test_the_stashing_fix_keeps_the_weights_of_the_forward(spawn):
     assert spawn(compare_with_stock_torch, kinds, True, world_size=1) == [len(kinds)]
 
 
-def test_the_stashing_fix_changes_nothing_for_unusual_layers(spawn):
-    kinds = ("clamped", "max_norm", "sparse", "lazy", "traced", "scripted")
+@pytest.mark.parametrize(
+    "kinds",
+    [("clamped", "max_norm", "sparse", "lazy"), pytest.param(("traced", "scripted"), marks=pytest.mark.torchscript)],
+    ids="-".join,
+)
+def test_the_stashing_fix_changes_nothing_for_unusual_layers(spawn, kinds):
     assert spawn(compare_with_stock_torch, kinds, False, world_size=1) == [len(kinds)]
 
 

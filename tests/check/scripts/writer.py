@@ -36,8 +36,9 @@ if torch.distributed.get_rank() == 0:
     io.FileIO(folder / "notes.txt", "w").close()
     assert (folder / "notes.txt").stat().st_size == 0
     numpy.memmap(folder / "table.bin", mode="r+")[:] = 0
-    torch.jit.save(torch.jit.trace(torch.nn.Tanh(), torch.ones(1)), folder / "traced.pt")
-    assert torch.jit.load(folder / "traced.pt")(torch.zeros(1)) == 0
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        torch.jit.save(torch.jit.trace(torch.nn.Tanh(), torch.ones(1)), folder / "traced.pt")
+        assert torch.jit.load(folder / "traced.pt")(torch.zeros(1)) == 0
     torch.distributed.FileStore(str(folder / "store"), 2).set("left", "behind")
     os.symlink(folder / "run7", "latest")
     os.remove("latest/old.pt")
