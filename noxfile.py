@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+# The version of everything that a session installs. `nox -s pins` writes both. The package itself admits a wide range.
+PINS, NEWEST_PINS = ROOT / "constraints.txt", ROOT / "constraints-newest.txt"
 WITHOUT_NOX = """nox is missing, and cannot be installed here. These use this machine's torch, and need no network:
   python3 -m repro matrix --backend nccl    # gpu_matrix
   python3 tests/gpu/smoke.py                # gpu_smoke"""
@@ -20,7 +22,7 @@ except ImportError:
     python = str(ROOT / ".nox" / "nox" / "bin" / "python")
     if not os.path.exists(python.replace("bin/python", "bin/nox")):
         make = [sys.executable, "-m", "venv", "--clear", ROOT / ".nox" / "nox"]
-        fill = [python, "-m", "pip", "install", "--quiet", "--retries=2", "nox"]
+        fill = [python, "-m", "pip", "install", "--quiet", "--retries=2", "--constraint", PINS, "nox"]
         if subprocess.run(make).returncode or subprocess.run(fill).returncode:
             print(WITHOUT_NOX, file=sys.stderr)
             sys.exit(3)
@@ -28,25 +30,39 @@ except ImportError:
 
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_existing_virtualenvs = True
+nox.options.default_venv_backend = "virtualenv"
 
-# The tested stack. The package itself admits a wide range.
-STACK = ("torch==2.13.0", "lightning==2.6.6", "transformers==5.27.1", "accelerate==1.16.0")
+# The tested stack, from which `pins` starts. Python 3.10 gets the last transformers and accelerate that run on it.
+STACK = (
+    *("torch==2.13.0", "lightning==2.6.6"),
+    *("transformers==5.27.1; python_version >= '3.11'", "accelerate==1.16.0; python_version >= '3.11'"),
+)
 STACK_CUDA = 13  # the major version that this torch brings with it
 SMOKE = str(ROOT / "tests" / "gpu" / "smoke.py")
-TOOLS = {"ruff": "ruff==0.17.8", "imports": "import-linter==2.18", "mypy": "mypy==2.5.0"}
+LINTERS = ("ruff", "import-linter")
+# Installed beforehand, as pip would fetch their newest releases for each build, whatever the constraints say.
+BUILDERS = ("hatchling", "editables")
 # An idle worker takes over tests: the slow ones lie together, and would otherwise all go to one worker.
 PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
+# What depends most on torch's release: its private names, all of core and a sample of every other suite, the fixes, and
+# a sample of check. Of those, test_other_torch.py starts check as a user does.
+ON_THE_NEWEST = (
+    *("tests/record", "tests/matrix/test_matrix.py", "tests/matrix/test_drift.py"),
+    *("tests/fixes", "tests/reproductions/test_what_fixes_preserve.py"),
+    *(f"tests/check/test_{name}.py" for name in ("check_cases", "check_data", "other_torch", "reference", "sharded")),
+)
 # What mypy reads. It does not read torch, Lightning or transformers.
 TYPED = (
     *("beautifulsoup4", "cattrs", "filelock", "jinja2", "numpy", "packaging", "platformdirs", "pypi-simple"),
-    *("pytest", "rich", "types-PyYAML", "types-requests", "types-webencodings", "uv"),
+    *("pytest", "rich", "tomli", "types-PyYAML", "types-requests", "types-webencodings", "uv"),
 )
 
 
 def install(session: nox.Session, extra: str) -> None:
     """With --no-venv the machine's own torch stays, and only what is missing is added."""
     if session.venv_backend != "none":
-        session.install(*STACK, "--editable", f".[{extra}]")
+        session.install("--constraint", PINS, *BUILDERS)
+        session.install("--constraint", PINS, "--no-build-isolation", "--editable", f".[{extra}]")
         return
     needed = "import lightning, repro.cli.matrix" + (", hypothesis, xdist" if extra == "test" else "")
     if subprocess.run(["python", "-c", needed], capture_output=True).returncode:
@@ -83,7 +99,7 @@ def pytest(session: nox.Session, *arguments: str, **environ: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, and check the direction of imports."""
-    session.install(TOOLS["ruff"], TOOLS["imports"])
+    session.install("--constraint", PINS, *LINTERS)
     session.run("lint-imports", "--no-cache")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -92,7 +108,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Run mypy on the source."""
-    session.install(TOOLS["mypy"], *TYPED)
+    session.install("--constraint", PINS, "mypy", *TYPED)
     session.run("mypy")
 
 
@@ -100,6 +116,31 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, with every cell of core and a sample of the other suites."""
     pytest(session, "--quiet", *PARALLEL)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run a sample of the tests on the newest torch. With -- --unpinned, on the newest release of everything."""
+    arguments = [argument for argument in session.posargs if argument != "--unpinned"]
+    pinned = ("--constraint", NEWEST_PINS, "--build-constraint", NEWEST_PINS)
+    versions = ("--upgrade",) if "--unpinned" in session.posargs else pinned
+    # With uv, because a machine's pip may be held below the newest torch.
+    session.install("--constraint", NEWEST_PINS, "uv")
+    session.run_install("uv", "pip", "install", *versions, "--compile-bytecode", "--editable", ".[test]")
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    session.run("python", "-m", "pytest", "--quiet", *PARALLEL, *ON_THE_NEWEST, *arguments)
+
+
+@nox.session
+def pins(session: nox.Session) -> None:
+    """Move every pin to today's release, except for STACK in constraints.txt."""
+    session.install("--constraint", PINS, "uv")
+    wanted = Path(session.create_tmp(), "wanted.txt")
+    for file, held in ((PINS, STACK), (NEWEST_PINS, ())):
+        wanted.write_text("\n".join(["nox", "mypy", *LINTERS, *BUILDERS, *TYPED, *held]))
+        sources = ("pyproject.toml", wanted, "--extra=test", "--universal", "--python-version=3.10")
+        plain = ("--no-annotate", "--custom-compile-command=python3 noxfile.py -s pins")
+        session.run("uv", "pip", "compile", *sources, *plain, "--upgrade", "--quiet", "--output-file", file)
 
 
 @nox.session
