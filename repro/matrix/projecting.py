@@ -16,16 +16,25 @@ _MARGIN = 3.0
 _LEAST_TOLERANCE = 1e-4
 
 
+def _share_for_all(step: Step, nudged: RoundingMeasured) -> float:
+    """The least tolerance of any parameter, as a share of its gradient.
+
+    In 16 bits the nudge is a single rounding, under which a tensor may stay put by chance, so each gets the whole
+    model's share. In float32 that would only let one kink of a ReLU blind the layers after it.
+    """
+    whole = math.hypot(*step.norms.values())
+    if nudged.by < _LEAST_TOLERANCE or not whole:
+        return _LEAST_TOLERANCE
+    return max(nudged.by, _MARGIN * math.hypot(*nudged.moved.values()) / whole)
+
+
 def _tolerances(steps: Sequence[tuple[Step, RoundingMeasured]]) -> Mapping[str, float]:
-    """From the worst step. A small tensor may have stayed put by chance, so it is also given the model's share."""
+    """Each from the step that rounding moved most."""
     tolerances: dict[str, float] = {}
     for step, nudged in steps:
-        whole = math.hypot(*step.norms.values())
-        share = math.hypot(*nudged.moved.values()) / whole if whole else 0.0
-        relative = max(_MARGIN * share, nudged.by, _LEAST_TOLERANCE)
+        floor, share = GRADIENT_FLOOR * math.hypot(*step.norms.values()), _share_for_all(step, nudged)
         for name, moved in nudged.moved.items():
-            size = max(step.norms[name], GRADIENT_FLOOR * whole)
-            tolerances[name] = max(tolerances.get(name, 0.0), _MARGIN * moved, relative * size)
+            tolerances[name] = max(tolerances.get(name, 0.0), _MARGIN * moved, share * max(step.norms[name], floor))
     return {name: float(f"{tolerance:.3g}") for name, tolerance in tolerances.items()}
 
 

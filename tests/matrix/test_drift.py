@@ -18,9 +18,9 @@ PRECISIONS = ["32-true", "16-mixed", "bf16-mixed"]
 
 @pytest.fixture
 def prove(prover, monkeypatch):
-    def run(change="", **settings):
+    def run(change="", factory="factory", **settings):
         monkeypatch.setenv("STACK", change)
-        outcome = prover.prove(Cell(workload="drifting:factory", framework="torch", **settings))
+        outcome = prover.prove(Cell(workload=f"drifting:{factory}", framework="torch", **settings))
         assert outcome.final.verdict == "match", outcome.final.reason
         return outcome
 
@@ -57,6 +57,10 @@ def test_rounding_is_no_drift(prove, precision, change):
     old, new = (prove(each, precision=precision).final.projection for each in ("", change))
     assert old.steps[0] != new.steps[0]
     assert find_drift(old, new) is None
+
+
+def test_a_kink_excuses_only_the_layers_before_it(drift):
+    assert set(drift("scale", factory="on_a_kink").parameters) == {"model.2.weight", "model.2.bias"}
 
 
 def test_a_drift_that_only_a_later_batch_shows_is_found(drift):

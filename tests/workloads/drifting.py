@@ -61,3 +61,13 @@ def factory():
     if differs_by("shuffled"):
         batches.reverse()
     return model, batches, loss
+
+
+def on_a_kink():
+    """One unit's input is zero but for rounding, so any nudge switches it, and moves the first layer's gradient."""
+    model = nn.Sequential(nn.Linear(2, 4, bias=False), nn.ReLU(), nn.Linear(4, 1))
+    with torch.no_grad():
+        model[0].weight[:3] = torch.tensor([1.0, -1.0])
+        model[0].weight[3] = 0.1
+    batches = [torch.rand(4, 1).expand(4, 2) + 1 for _ in range(8)]
+    return model, batches, lambda model, x: (model(x) * (1.05 if differs_by("scale") else 1)).square().mean()
