@@ -48,7 +48,7 @@ def test_an_output_that_is_five_percent_larger_has_drifted(drift, precision):
     found = drift("scale", precision=precision)
     assert isinstance(found, Drift)
     assert (found.step, 0.04 < found.error < 0.2) == (1, True)
-    assert "model.2.key.bias" not in found.parameters
+    assert {"4.weight", "2.key.bias"} & set(found.parameters) == {"4.weight"}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -60,7 +60,7 @@ def test_rounding_is_no_drift(prove, precision, change):
 
 
 def test_a_kink_excuses_only_the_layers_before_it(drift):
-    assert set(drift("scale", factory="on_a_kink").parameters) == {"model.2.weight", "model.2.bias"}
+    assert set(drift("scale", factory="on_a_kink").parameters) == {"2.weight", "2.bias"}
 
 
 def test_a_drift_that_only_a_later_batch_shows_is_found(drift):
