@@ -44,11 +44,12 @@ def compare(cli, launcher, tmp_path):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_an_output_that_is_five_percent_larger_has_drifted(drift, precision):
-    found = drift("scale", precision=precision)
+def test_an_output_that_is_five_percent_larger_has_drifted(prove, precision):
+    old, new = (prove(each, precision=precision).final.projection for each in ("", "scale"))
+    found = find_drift(old, new)
     assert isinstance(found, Drift)
     assert (found.step, 0.04 < found.error < 0.2) == (1, True)
-    assert {"4.weight", "2.key.bias"} & set(found.parameters) == {"4.weight"}
+    assert "2.key.bias" in old.steps[0].gradients.keys() - found.parameters
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
