@@ -22,19 +22,16 @@ _STORED = struct.Struct(f"<{_NUMBERS}f")
 _SAME_INPUT = 1e-6
 
 
-def project(tensors: Mapping[str, Stored]) -> str:
-    """Each element is added to one of the numbers, with a sign that follows from the tensor's name. As base64."""
+def project(name: str, tensor: Stored) -> str:
+    """Each element is added to one of the numbers, with a sign that follows from ``name``. As base64."""
     import numpy  # only here: the catalogue and the fixes do without it
 
-    total = numpy.zeros(_NUMBERS)
-    for name, tensor in tensors.items():
-        values = tensor.load()
-        rows = numpy.zeros(_NUMBERS * math.ceil(values.size / _NUMBERS))
-        rows[: values.size] = values
-        coins = hashlib.shake_128(ascii(name).encode()).digest(math.ceil(rows.size / 8))
-        signs = 1.0 - 2.0 * numpy.unpackbits(numpy.frombuffer(coins, numpy.uint8), count=rows.size)
-        total += (rows * signs).reshape(-1, _NUMBERS).sum(axis=0)
-    return base64.b64encode(total.astype("<f4").tobytes()).decode()
+    values = tensor.load()
+    rows = numpy.zeros(_NUMBERS * math.ceil(values.size / _NUMBERS))
+    rows[: values.size] = values
+    coins = hashlib.shake_128(ascii(name).encode()).digest(math.ceil(rows.size / 8))
+    signs = 1.0 - 2.0 * numpy.unpackbits(numpy.frombuffer(coins, numpy.uint8), count=rows.size)
+    return base64.b64encode((rows * signs).reshape(-1, _NUMBERS).sum(axis=0).astype("<f4").tobytes()).decode()
 
 
 def _numbers(projected: str | None) -> tuple[float, ...]:
@@ -55,28 +52,27 @@ def _relative_distance(*pairs: tuple[str | None, str | None]) -> float:
 
 @dataclass(frozen=True)
 class ProjectedStep:
-    """What went into an optimizer step, counted from 1, and the gradients that came of it."""
+    """The batches of an optimizer step, counted from 1, and the gradients that they give at the first weights."""
 
     step: int
-    weights: str
     batches: str
     gradients: Mapping[str, str]
-
-    def __post_init__(self) -> None:
-        for projected in (self.weights, self.batches, *self.gradients.values()):
-            if len(base64.b64decode(projected, validate=True)) != _STORED.size:
-                raise ValueError(f"a projection does not have {_NUMBERS} numbers")
 
 
 @dataclass(frozen=True)
 class Projection:
-    """``tolerances`` say how far rounding alone may move each parameter's gradient.
+    """``tolerances`` say how far rounding alone may move each gradient. A step whose gradients overflow is left out."""
 
-    A step that the gradient scaler skipped, or whose gradients are not finite, is left out.
-    """
-
+    weights: str
     steps: tuple[ProjectedStep, ...]
     tolerances: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        projected = [self.weights]
+        for step in self.steps:
+            projected += [step.batches, *step.gradients.values()]
+        if any(len(base64.b64decode(each, validate=True)) != _STORED.size for each in projected):
+            raise ValueError(f"a projection does not have {_NUMBERS} numbers")
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ class Drift:
     parameters: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"relative difference {self.error:.2g} at optimizer step {self.step}"
+        return f"relative difference {self.error:.2g} on the batches of step {self.step}"
 
 
 @dataclass(frozen=True)
@@ -96,33 +92,38 @@ class NotCompared:
     reason: str
 
 
-def _other_input(old: ProjectedStep, new: ProjectedStep) -> str:
-    """Written so that a distance that is not finite counts as another input."""
-    distances = {"weights": _relative_distance((old.weights, new.weights))}
-    distances["batches"] = _relative_distance((old.batches, new.batches))
-    return " and ".join(name for name, distance in distances.items() if not distance <= _SAME_INPUT)
+@dataclass(frozen=True)
+class Agreement:
+    """A change of all gradients by less than the share ``within`` would have passed for rounding."""
+
+    within: float
 
 
-def find_drift(old: Projection, new: Projection) -> Drift | NotCompared | None:
-    """The first drift, or ``None`` if the gradients agree.
+def _same_input(old: str, new: str) -> bool:
+    return _relative_distance((old, new)) <= _SAME_INPUT
 
-    Adam magnifies rounding, so the weights of two sound runs may part. The steps from there on are left out.
-    """
-    compared, theirs = False, {step.step: step for step in new.steps}
-    for was in old.steps:
-        if not (now := theirs.get(was.step)):
-            continue
-        other = _other_input(was, now)
-        if other == "weights" and compared:
-            break
-        if other:
-            return NotCompared(f"the two runs began from other {other}")
-        compared, moved = True, {}
+
+def compare_projections(old: Projection, new: Projection) -> Drift | NotCompared | Agreement:
+    """A drift is that of the first step which has one."""
+    if not _same_input(old.weights, new.weights):
+        return NotCompared(
+            "the two runs began from other weights, or name them otherwise. Have the factory load them from a file"
+        )
+    if [step.step for step in old.steps] != [step.step for step in new.steps]:
+        return NotCompared("the gradients of some steps are not finite in one run only")
+    if not all(_same_input(was.batches, now.batches) for was, now in zip(old.steps, new.steps)):
+        return NotCompared("the two runs began from other batches. Every field of a batch counts, also an unused one")
+    within = math.inf
+    for was, now in zip(old.steps, new.steps):
+        moved = {}
         for name in {**was.gradients, **now.gradients}:
             pair = was.gradients.get(name), now.gradients.get(name)
-            if math.dist(*map(_numbers, pair)) > max(old.tolerances.get(name, 0.0), new.tolerances.get(name, 0.0)):
+            tolerance = max(old.tolerances.get(name, 0.0), new.tolerances.get(name, 0.0))
+            if not math.dist(*map(_numbers, pair)) <= tolerance:
                 moved[name] = pair
+            elif size := math.hypot(*_numbers(pair[0])):
+                within = min(within, tolerance / size)
         if moved:
             worst_first = sorted(moved, key=lambda name: -_relative_distance(moved[name]))
             return Drift(was.step, _relative_distance(*moved.values()), tuple(worst_first))
-    return None if compared else NotCompared("there is no step whose numbers both runs could keep")
+    return Agreement(within) if math.isfinite(within) else NotCompared("all gradients are zero at the first weights")

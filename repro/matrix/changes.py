@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..core.cell import Cell
 from ..core.errors import BadInput
 from ..core.outcome import Expectation, Outcome, Results, Verdict
-from ..core.projection import Drift, NotCompared, find_drift
+from ..core.projection import Agreement, Drift, NotCompared, compare_projections
 from .shards import require_complete
 
 Pair = tuple[Outcome, Outcome]
@@ -29,7 +29,7 @@ class Changes:
     only_new: int
     drifted: Mapping[Cell, Drift]
     not_compared: Mapping[Cell, str]
-    agree: int
+    agree: Mapping[Cell, Agreement]
 
 
 def state(outcome: Outcome) -> str:
@@ -52,17 +52,18 @@ def _by_cell(results: Results, with_fixes: bool) -> dict[Cell, Outcome]:
     return {outcome.cell: outcome if with_fixes else replace(outcome, fixed=None) for outcome in results.outcomes}
 
 
-def _compare_numbers(was: Outcome, now: Outcome, names: tuple[str, str]) -> Drift | NotCompared | None:
+def _compare_numbers(was: Outcome, now: Outcome, names: tuple[str, str]) -> Drift | NotCompared | Agreement:
     """With or without fixes, a cell's gradients are those of one device, so it does not matter which run gave them."""
     projections = []
     for outcome, name in zip((was, now), names):
         if projection := outcome.final.projection or outcome.attempt.projection:
             projections.append(projection)
         elif outcome.final.verdict in (Verdict.MATCH, Verdict.MISMATCH):
-            return NotCompared(f"{name} has no projections, as an earlier ddp-repro wrote it. Run its cells again")
+            cause = "an earlier ddp-repro wrote it, or the batches hold an object that cannot be read"
+            return NotCompared(f"{name} has no projections of gradients: {cause}")
         else:
             return NotCompared(f"the verdict in {name} is {outcome.final.verdict}, which leaves no gradients")
-    return find_drift(*projections)
+    return compare_projections(*projections)
 
 
 def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
@@ -73,13 +74,16 @@ def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
     if not pairs:
         raise BadInput(f"{old[0]} and {new[0]} have no cell in common. Run the same suite on both stacks.")
     broken, fixed, changed, unchanged = [], [], [], 0
-    drifted, not_compared = {}, {}
+    whole = _by_cell(old[1], with_fixes=True), _by_cell(new[1], with_fixes=True)
+    drifted, not_compared, agree = {}, {}, {}
     for was, now in pairs:
-        numbers = _compare_numbers(was, now, (old[0], new[0]))
+        numbers = _compare_numbers(whole[0][was.cell], whole[1][was.cell], (old[0], new[0]))
         if isinstance(numbers, Drift):
             drifted[was.cell] = numbers
-        elif numbers:
+        elif isinstance(numbers, NotCompared):
             not_compared[was.cell] = numbers.reason
+        else:
+            agree[was.cell] = numbers
         if _got_worse(was, now):
             broken.append((was, now))
         elif was.attempt.verdict is not Verdict.UNSUPPORTED and _health(now)[:2] > _health(was)[:2]:
@@ -97,5 +101,5 @@ def compare(old: tuple[str, Results], new: tuple[str, Results]) -> Changes:
         only_new=len(after) - len(pairs),
         drifted=drifted,
         not_compared=not_compared,
-        agree=len(pairs) - len(drifted) - len(not_compared),
+        agree=agree,
     )

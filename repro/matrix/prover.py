@@ -131,7 +131,7 @@ class _CellExperiment(Experiment):
         rounding = _rounding_of_its_own(cell, self._prover.traits(cell))
         attempt = parity.judge(compared, replay, None if excuse else large_batch, cell.precision, rounding)
         notes = (f"not compared with one large batch: {excuse}",) if excuse else ()
-        evidence, projection = _evidence(observed.ranks[0]), projection_of(ranks[0], replay)
+        evidence, projection = _evidence(observed.ranks[0]), projection_of(replay)
         attempt = dataclasses.replace(attempt, evidence=evidence, notes=notes, projection=projection)
         if attempt.verdict is Verdict.MATCH and (missed := cell.without_effect(observed)):
             reason = f"the gradients match, but a setting did not take effect: {missed}"

@@ -57,6 +57,11 @@ def _finding(answer: Answer) -> str:
             return f"{package} {bad} broke it: good {good}, bad {bad}"
         case Conclusion.BOUNDARY:
             return f"{package} {good} fixed it: bad {bad}, good {good}"
+        case Conclusion.RANGE if answer.bad.seen.symptom == DRIFT:
+            return (
+                f"a range: the gradients moved after {package} {older}, and by {newer}. "
+                f"The {kind}s between fail, or begin from other weights or batches."
+            )
         case Conclusion.RANGE:
             return (
                 f"a range: it was {'broken' if broke else 'fixed'} after {package} {older}, and by {newer}. "

@@ -128,13 +128,16 @@ def _drifts(drifted: Mapping[Cell, Drift]) -> Iterator[Text]:
         rows = [("  size", str(drifted[cell])), ("  parameters", some(drifted[cell].parameters))]
         lines += [_cell_name(cell, "  "), labelled(rows)]
     if len(drifted) > _SHOWN_OF_A_KIND:
-        lines.append(f"  and {len(drifted) - _SHOWN_OF_A_KIND} more")
+        lines.append(f"  and {len(drifted) - _SHOWN_OF_A_KIND} more, which --json lists")
     yield Text("\n".join(lines) + "\n")
 
 
 def _numbers_compared(changes: Changes) -> Iterator[Text]:
     if changes.agree:
-        yield Text(f"The gradients agree within rounding in {summary.count(changes.agree)}.")
+        loosest = 100 * max(agreement.within for agreement in changes.agree.values())
+        where = " in the least exact of them" if len(changes.agree) > 1 else ""
+        agree = f"The gradients agree within rounding in {summary.count(len(changes.agree))}."
+        yield Text(wrap(f"{agree} A change of under {loosest:.2g}% would pass for rounding{where}."))
     for reason, number in Counter(changes.not_compared.values()).items():
         yield Text(wrap(f"The numbers were not compared in {summary.count(number)}: {reason}."), "bold yellow")
 

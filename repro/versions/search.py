@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..core.errors import CannotRun
-from ..core.projection import Drift, Projection, find_drift
+from ..core.projection import Drift, NotCompared, Projection, compare_projections
 from ..core.text import some
 from . import narrowing
 from .cache import Progress
 from .journal import Journal
 from .probes import Probe
 from .trial import DRIFT, Answer, Conclusion, Result, Seen, Trial
+
+_NO_NUMBERS = NotCompared("none of its gradients could be kept")
 
 
 @dataclass(frozen=True)
@@ -75,23 +77,26 @@ class Search(ABC):
     def _compare_the_ends(self) -> None:
         """Where a cell matches on both, the search is for where its gradients moved."""
         good, bad = self.trials[self.good_end], self.trials[self.bad_end]
-        if good.seen.projection and bad.seen.projection:
-            self._good_gradients = good.seen.projection
-            self.progress("both ends match one device, so their gradients are compared")
-            self.tried.remove(bad)
-            self.trials[self.bad_end] = self.note(self.trials.pop(self.bad_end))
-            if self.trials[self.bad_end].result is Result.SKIPPED:
-                raise self.untestable(self.trials[self.bad_end], "--bad")
+        if not (good.seen.projection and bad.seen.projection):
+            return
+        if isinstance(found := compare_projections(good.seen.projection, bad.seen.projection), NotCompared):
+            raise CannotRun(f"both ends match one device, and their gradients cannot be compared: {found.reason}.")
+        self._good_gradients = good.seen.projection
+        self.progress(
+            "both ends match one device, so a bad one is now one whose gradients differ from the --good end's"
+        )
+        self.tried.remove(bad)
+        self.trials[self.bad_end] = self.note(self.trials.pop(self.bad_end))
 
     def _by_its_gradients(self, seen: Seen) -> Seen:
-        if not (self._good_gradients and seen.projection):
+        if not (self._good_gradients and seen.result is Result.GOOD):
             return seen
-        found = find_drift(self._good_gradients, seen.projection)
+        found = compare_projections(self._good_gradients, seen.projection) if seen.projection else _NO_NUMBERS
         if isinstance(found, Drift):
             return Seen(Result.BAD, f"the gradients drifted in {some(found.parameters)}: {found}", symptom=DRIFT)
-        if found:
-            return Seen(Result.SKIPPED, f"its numbers cannot be compared with the --good end's: {found.reason}")
-        return seen
+        if isinstance(found, NotCompared):
+            return Seen(Result.SKIPPED, f"it cannot be compared with the --good end: {found.reason}")
+        return Seen(Result.GOOD, "match, with the gradients of the --good end")
 
     def narrow(self) -> tuple[str, str]:
         """The nearest good and bad ones in the row."""

@@ -31,8 +31,8 @@ def cells(publish, monkeypatch):
         if shows == ["crash"]:
             return Seen(Result.BAD, "crash", symptom="crash")
         weights, gradient = (projected(float(size)) for size in shows)
-        step = ProjectedStep(1, weights, projected(1), {"head.weight": gradient})
-        return Seen(Result.GOOD, "match", projection=Projection((step,), {"head.weight": 1e-3}))
+        step = ProjectedStep(1, projected(1), {"head.weight": gradient})
+        return Seen(Result.GOOD, "match", projection=Projection(weights, (step,), {"head.weight": 1e-3}))
 
     monkeypatch.setattr(CellProbe, "run", run)
     monkeypatch.setattr(CellProbe, "companions", lambda *_: ())
@@ -60,7 +60,7 @@ def test_ends_that_began_from_other_weights_are_not_called_alike(cells, search):
     cells("1 1, 5 1")
     ran = search("1.0", "1.1", test=("--only", "framework=torch"))
     assert ran.status == 3
-    assert "cannot be compared with the --good end's: the two runs began from other weights" in ran.err
+    assert "their gradients cannot be compared: the two runs began from other weights" in ran.err
 
 
 @pytest.mark.suites
@@ -69,4 +69,4 @@ def test_real_ranks_show_the_release_that_moved_the_gradients(publish, search, t
     (tmp_path / "model.py").write_text(MODEL)
     ran = search("1.0", "1.2", "--keep", "torch", test=("--only", "framework=torch", "workload=model:factory"))
     assert "toy 1.2 moved the gradients: good 1.1, bad 1.2" in ran.out, ran.err
-    assert "relative difference 0.093 at optimizer step 1" in ran.out
+    assert "relative difference 0.093 on the batches of step 1" in ran.out

@@ -1,5 +1,6 @@
 """One model as two stacks might compute it. The variable STACK says how this one differs."""
 
+import array
 import dataclasses
 import os
 
@@ -10,7 +11,7 @@ from torch import nn
 
 
 def differs_by(change):
-    return os.environ.get("STACK") == change
+    return change in os.environ.get("STACK", "").split()
 
 
 class Linear(nn.Linear):
@@ -37,6 +38,7 @@ class Batch:
     number: int
     x: numpy.ndarray
     y: list
+    lengths: object = None
 
 
 def loss(model, batch):
@@ -50,6 +52,8 @@ def loss(model, batch):
 def factory():
     model = nn.Sequential(Linear(8, 32), nn.GELU(), Attention(), nn.LayerNorm(32), Linear(32, 1))
     batches = [Batch(number, torch.randn(4, 5, 8).numpy(), torch.randn(4, 1).tolist()) for number in range(8)]
+    model.register_buffer("prior", torch.full((3,), 2.0 if differs_by("buffer") else 1.0))
+    batches[5].lengths = array.array("i", [5, 4 if differs_by("array") else 5])
     with torch.no_grad():
         if differs_by("weights"):
             model[4].bias += 0.01

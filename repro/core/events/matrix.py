@@ -61,14 +61,18 @@ class BatchesBuilt(Event):
 
 
 @dataclass(frozen=True)
-class RoundingMeasured(Event):
-    """How far each gradient of the replay's next step ``moved`` when every weight was changed ``by`` this share.
+class GradientsAtTheStart(Event):
+    """What the batches of ``step`` give at the first weights. ``weights`` and ``batches`` stand for those in brief.
 
-    ``batches`` stands for what the step read.
+    Each gradient ``moved`` so far when every weight was changed by the share ``nudge``. ``norms`` are as in a ``Step``.
     """
 
+    step: int
+    weights: Stored
     batches: Stored
-    by: float
+    gradients: Mapping[str, Stored]
+    norms: Mapping[str, float]
+    nudge: float
     moved: Mapping[str, float]
 
 

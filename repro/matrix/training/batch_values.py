@@ -1,11 +1,13 @@
-"""Boils batches of any shape down to one short tensor, which tells other data from the same data rounded otherwise."""
+"""Boils batches or weights down to one short tensor, which tells other values from the same ones rounded otherwise."""
 
 from __future__ import annotations
 
 import hashlib
 import numbers
+import pickle
 import sys
-from typing import Any, Iterator, Mapping
+from collections import abc
+from typing import Any, Iterator
 
 import torch
 
@@ -18,14 +20,16 @@ def _leaves(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield value
     elif isinstance(value, (str, bytes)):
         yield from hashlib.sha256(ascii(value).encode()).digest()[:4]
-    elif isinstance(value, Mapping):
+    elif isinstance(value, abc.Mapping):
         yield from _leaves([value[key] for key in sorted(value, key=str)], seen)
-    elif isinstance(value, (list, tuple, range)):
-        for item in value:
+    elif isinstance(value, (abc.Sequence, abc.Set)):
+        for item in sorted(value, key=str) if isinstance(value, abc.Set) else value:
             yield from _leaves(item, seen)
     elif hasattr(value, "__array_interface__"):  # an array or an image, so numpy is there
         array = sys.modules["numpy"].asarray(value)
         yield from _leaves(torch.tensor(array.astype(float)) if array.dtype.kind in "biuf" else array.tolist(), seen)
+    elif not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):  # written in C, such as a date
+        yield from _leaves(pickle.dumps(value, protocol=4), seen)
     elif id(value) not in seen:  # an object may refer to itself
         seen[id(value)] = value
         slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from pathlib import Path
 from typing import Any, Callable, Sequence
@@ -17,6 +18,7 @@ from ...record.reference import Reference
 from . import drivers, plan
 from .builtin_workloads import BUILDERS
 from .determinism import make_repeatable, random_state, seed
+from .first_weights import FirstWeights
 from .observer import Observer
 from .own_workload import OwnWorkload, WorkloadError, load_factory
 from .replay import CellReplay
@@ -86,7 +88,11 @@ def replay_cell(cell: Cell, folders: Sequence[str], again: bool) -> None:
             trace.write(BatchesBuilt(_digests(workload.batches, trace)))
         seed(1 + again, device)
         if not again:
+            first = FirstWeights(workload.model, cell.precision)
             replay.run(TraceWriter(folder, "large_batch"))
+            # The verdict does not need this. If a user's model or batches defeat it, compare says so.
+            with contextlib.suppress(Exception) if cell.has_own_workload else contextlib.nullcontext():
+                replay.measure_at(first)
             return
         luck, before = random_state(device), _buffers(workload, trace)
         replay.run(None, in_reverse=True)

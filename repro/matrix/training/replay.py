@@ -11,18 +11,16 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from ...core.cell import Cell, Precision, Strategy, UnevenInputs
-from ...core.events.matrix import NoLargeBatch, RoundingMeasured
+from ...core.events.matrix import GradientsAtTheStart, NoLargeBatch
 from ...core.gradient_sum import GradientSum
 from ...core.trace import Step, TraceWriter
 from ...record.reference import Reference
 from .batch_values import values_of
-from .plan import WINDOWS, ranks_training
+from .first_weights import FirstWeights
+from .plan import LOSS_SCALE, WINDOWS, ranks_training
 from .workload import Workload, autocast, map_tensors, parameters_of
 
 _LONGEST_REASON = 200
-# The share by which a weight is changed to see what rounding does to the gradients. In 16 bits it is one rounding.
-# In float32 it is a hundred, so that it also crosses the kinks, such as ReLU's, that a rounding crosses only by chance.
-_NUDGE = {Precision.FP32: 1e-5, Precision.FP16: 2.0**-11, Precision.BF16: 2.0**-8}
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class CellReplay:
 
     def run(self, large_batch: TraceWriter | None, in_reverse: bool = False) -> None:
         """``in_reverse`` turns each step's micro-batches round, which a model that keeps state cannot hide."""
-        for window, phase in itertools.product(range(WINDOWS), range(self._workload.phases)):
+        for window, phase in self._steps():
             indices, weight = self._micro_batches(window)
             theirs = next(iter(self._reference.theirs), Step({}))
             batches = list(map(self._workload.batch, indices[::-1] if in_reverse else indices))
@@ -50,7 +48,6 @@ class CellReplay:
                 gradients = self._gradients(batches, phase, scale)
             if large_batch:
                 large_batch.write(self._as_one_batch(large_batch, indices, phase, scale, gradients))
-                self._measure_rounding(indices, phase, scale, gradients)
             self._step(phase, gradients, theirs.skipped)
 
     def _micro_batches(self, window: int) -> tuple[list[int], float]:
@@ -100,40 +97,35 @@ class CellReplay:
             stored[name] = None if total is None else trace.store(self._reference.abridged(total))
         return Step(stored, norms=of_parts.norms)
 
-    def _measure_rounding(self, indices: Sequence[int], phase: int, scale: _Scale, exact: GradientSum) -> None:
-        """Another stack rounds otherwise. How much that moves the gradients depends on the model, so it is tried."""
-        trace, batches = self._reference.trace, list(map(self._workload.batch, indices))
-        try:
-            read = trace.store(values_of(batches))
-            with self._weights_nudged() as nudge, self._weights_as_gathered(torch.bfloat16):
+    def measure_at(self, first: FirstWeights) -> None:
+        """Each step's gradients once more, at the first weights, which another stack has too. Its later ones differ,
+        because Adam magnifies rounding."""
+        weights = self._reference.trace.store(first.values())
+        for step, (window, phase) in enumerate(self._steps(), start=1):
+            indices, weight = self._micro_batches(window)
+            batches = list(map(self._workload.batch, indices))
+            scale = _Scale(LOSS_SCALE if self._cell.precision is Precision.FP16 else 1.0, weight)
+            read = self._reference.trace.store(values_of(batches))
+            first.restore()
+            with self._weights_as_gathered(torch.bfloat16):
+                exact = self._gradients(batches, phase, scale)
+            # Another stack rounds otherwise. How much that moves the gradients depends on the model, so it is tried.
+            first.nudge_each(seed=step)
+            with self._weights_as_gathered(torch.bfloat16):
                 nudged = self._gradients(batches, phase, scale)
-        except Exception:
-            if not self._cell.has_own_workload:
-                raise
-            return  # the verdict does not need it, and compare will say that it has no numbers
-        moved = {}
-        for name, total in exact.totals.items():
-            if total is not None:
-                other = nudged.totals[name]
-                moved[name] = float(self._reference.abridged(total if other is None else total - other).norm())
-        if all(map(math.isfinite, moved.values())):
-            trace.write(RoundingMeasured(read, nudge, moved))
+            gradients, moved = {}, {}
+            for name, total in exact.totals.items():
+                if total is not None:
+                    other = nudged.totals[name]
+                    gradients[name] = self._reference.store(total)
+                    moved[name] = float(self._reference.abridged(total if other is None else total - other).norm())
+            if gradients and all(map(math.isfinite, moved.values())):
+                measured = GradientsAtTheStart(step, weights, read, gradients, exact.norms, first.nudge, moved)
+                self._reference.trace.write(measured)
 
-    @contextlib.contextmanager
-    def _weights_nudged(self) -> Iterator[float]:
-        """Each goes up or down at random. Yields the share by which."""
-        weights = [parameter.data for parameter in self._workload.parameters() if parameter.is_floating_point()]
-        nudge = max([_NUDGE[self._cell.precision], *(torch.finfo(weight.dtype).eps for weight in weights)])
-        exact = [weight.to("cpu", copy=True) for weight in weights]
-        generator = torch.Generator().manual_seed(self._reference.trace.steps)
-        try:
-            for weight in weights:
-                signs = torch.randint(2, weight.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
-                weight.mul_(1 + nudge * signs.to(weight))
-            yield nudge
-        finally:
-            for weight, values in zip(weights, exact):
-                weight.copy_(values)
+    def _steps(self) -> Iterator[tuple[int, int]]:
+        """The window and the phase of each."""
+        return itertools.product(range(WINDOWS), range(self._workload.phases))
 
     def _trained_by(self, phase: int) -> dict[str, Any]:
         owned = set(map(id, parameters_of(self._optimizers[phase])))
