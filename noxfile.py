@@ -91,8 +91,14 @@ def require_a_gpu(session: nox.Session) -> None:
         session.error(f"{session.name} needs an NVIDIA GPU, and {problem}. On CPU, run: nox -s cpu_matrix")
 
 
+def compile_the_source(session: nox.Session) -> None:
+    """A job under check writes no bytecode, so each of hundreds of launches would compile our source again."""
+    session.run("python", "-m", "compileall", "-q", "repro")
+
+
 def pytest(session: nox.Session, *arguments: str, **environ: str) -> None:
     install(session, "test")
+    compile_the_source(session)
     session.run("python", "-m", "pytest", *arguments, *session.posargs, env=environ)
 
 
@@ -127,6 +133,7 @@ def newest(session: nox.Session) -> None:
     # With uv, because a machine's pip may be held below the newest torch.
     session.install("--constraint", NEWEST_PINS, "uv")
     session.run_install("uv", "pip", "install", *versions, "--compile-bytecode", "--editable", ".[test]")
+    compile_the_source(session)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     session.run("python", "-m", "pytest", "--quiet", *PARALLEL, *ON_THE_NEWEST, *arguments)
 

@@ -71,6 +71,7 @@ def test_a_script_that_torchrun_cannot_find_is_refused(ddp_repro, torchrun):
     assert "absent.py does not exist" in done.stderr
 
 
+@pytest.mark.suites
 def test_all_three_commands_work_on_a_script_named_repro(ddp_repro, torchrun, scripts, work, monkeypatch):
     # gloo can abort a Python that exits straight after a collective.
     source = (scripts / "cases" / "static_graph_changes.py").read_text()

@@ -45,7 +45,9 @@ def test_a_slip_is_named_with_its_line(fault, check, forked, scripts):
     assert SLIPS[fault][1] in result.line
 
 
-@pytest.mark.parametrize("script", REPORTED)
+@pytest.mark.parametrize(
+    "script", [pytest.param(name, marks=[pytest.mark.suites] * (name == "pl_stop_request")) for name in REPORTED]
+)
 def test_scripts_from_further_reports(script, check, forked, scripts):
     name, *arguments = script.split()
     result = check(*forked, scripts / "reported" / f"{name}.py", *arguments)

@@ -1,5 +1,6 @@
 """check loses no file, at each level of isolation, and a write that it cannot redirect is never the user's crash."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from repro.check.isolation import landlock, scratch
+from repro.launch.supervisor import alive
 
 FILES = (
     *("last.ckpt", "best.ckpt", "model.safetensors", "scores.npy", "old/1.ckpt", "previous/kept.ckpt", "notes.txt"),
@@ -51,6 +53,14 @@ def fill(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("precious")
+
+
+def names_below(process):
+    names = []
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a shell's helper has ended meanwhile
+            names.append(child.name())
+    return names
 
 
 def wait_for(condition):
@@ -160,6 +170,7 @@ def test_the_steps_before_a_write_that_cannot_be_redirected_are_judged(
 
 
 @at("landlock")
+@pytest.mark.suites
 def test_a_rank_that_died_before_such_a_write_is_still_a_crash(level, check, forked, scripts):
     dies = "import os; os.kill(os.getpid(), 9)"
     result = check("sh", "-c", '"$@"; mkfifo done', "sh", *forked, scripts / "interrupted.py", dies)
@@ -268,14 +279,14 @@ def test_nothing_goes_on_after_sigkill_and_the_next_run_tidies_up(level, ddp_rep
     script = "(setsid sleep 601 &); sh -c 'sleep 602; rm last.ckpt'; rm last.ckpt"
     checking = psutil.Popen([DDP_REPRO, "check", "--", "sh", "-c", script], cwd=work)
     try:
-        wait_for(lambda: [child.name() for child in checking.children(recursive=True)].count("sleep") == 2)
+        wait_for(lambda: names_below(checking).count("sleep") == 2)
         job = checking.children(recursive=True)
         ddp_repro("check", "--", "true")
         assert len(list(tmp_path.glob("ddp-*"))) == 1  # its owner lives
     finally:
         checking.kill()
         checking.wait()
-    wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in job))
+    wait_for(lambda: not any(map(alive, job)))
     assert (work / "last.ckpt").read_text() == "precious"
     (abandoned,) = tmp_path.glob("ddp-*")
     fill(tmp_path, f"ddp-results/{scratch.LOCK}")

@@ -29,6 +29,7 @@ def test_an_existing_sitecustomize_still_runs_and_is_the_one_imported(ddp_repro,
     assert ddp_repro("fix", "unused-parameters", "--", sys.executable, "-c", script).stdout == "7 False False\n"
 
 
+@pytest.mark.suites
 def test_fixes_reach_the_ranks_that_lightning_spawns(ddp_repro, scripts, work):
     source = (scripts / "cases" / "pl_gan_toggle.py").read_text()
     (work / "train.py").write_text(source.replace("DDPStrategy(", "DDPStrategy(start_method='spawn', "))

@@ -44,7 +44,10 @@ def on_two_nodes(port, tmp_path_factory, work):
     return run
 
 
-@pytest.mark.parametrize(("case", "status", "bugs"), [("everyday", 0, []), ("local_clip", 1, ["shard-local-scale"])])
+@pytest.mark.parametrize(
+    ("case", "status", "bugs"),
+    [pytest.param("everyday", 0, [], marks=pytest.mark.suites), ("local_clip", 1, ["shard-local-scale"])],
+)
 def test_every_node_gives_the_whole_jobs_verdict(case, status, bugs, on_two_nodes, scripts):
     for exit_status, result in on_two_nodes(scripts / "sharded.py", case):
         assert (exit_status, [finding["bug"] for finding in result["findings"]]) == (status, bugs), result["reason"]

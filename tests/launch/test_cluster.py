@@ -64,6 +64,7 @@ def test_a_cell_that_spans_two_nodes_goes_through_crash_fix_and_match(tmp_path):
     assert not (tmp_path / "1" / "results.json").exists()
 
 
+@pytest.mark.suites
 def test_two_agents_on_one_gpu_do_not_wait_for_each_other(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "gpu" / "made_up"))
     monkeypatch.setenv("MADE_UP_GPUS", "1")
@@ -73,6 +74,7 @@ def test_two_agents_on_one_gpu_do_not_wait_for_each_other(tmp_path, monkeypatch)
     assert (result["verdict"], result["backend"]) == ("match", "nccl")
 
 
+@pytest.mark.suites
 def test_nodes_with_different_stacks_are_refused(tmp_path):
     other = tmp_path / "other" / "accelerate-0.1.dist-info"
     other.mkdir(parents=True)

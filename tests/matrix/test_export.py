@@ -37,7 +37,7 @@ def cases():
         )
         yield case("crash", framework=framework, **STATIC, long=framework != "lightning")
     yield case("mismatch", **ZERO_JOIN)
-    yield case("hang", **ZERO_JOIN, accumulate_grad_batches=2)
+    yield case("hang", **ZERO_JOIN, accumulate_grad_batches=2, long=True)
     yield case("mismatch", framework="lightning", **SKIPPING, long=True)
     yield case("mismatch", framework="fabric", **SKIPPING, long=True)
     yield case("mismatch", framework="accelerate", **UNREDUCED, long=True)

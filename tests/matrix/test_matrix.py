@@ -63,7 +63,12 @@ SHARDED_BERT = {"workload": "bert", "strategy": "fsdp2", "precision": "bf16-mixe
         pytest.param(TWO_LOSSES | SKIPPING | {"comm_hook": "allreduce"}, None, id="a-hook-skips-its-division-too"),
         pytest.param(TWO_LOSSES | {"compile": "ddp_optimizer"}, None, id="one-graph-reaches-both-heads"),
         pytest.param(SHARDED_BERT, None, id="a-large-batch-has-the-rounded-weights"),
-        pytest.param(SHARDED_BERT | {"accumulate_grad_batches": 12}, None, id="a-large-batch-is-not-summed-in-bf16"),
+        pytest.param(
+            SHARDED_BERT | {"accumulate_grad_batches": 12},
+            None,
+            id="a-large-batch-is-not-summed-in-bf16",
+            marks=pytest.mark.suites,
+        ),
     ],
 )
 def test_cells_beyond_the_suites(prover, settings, bug):

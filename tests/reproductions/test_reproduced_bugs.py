@@ -132,6 +132,7 @@ def test_static_graph_script_runs_alone(tmp_path):
     assert "expect_autograd_hooks_ INTERNAL ASSERT FAILED" in ran.stderr
 
 
+@pytest.mark.suites
 def test_a_script_alone_reports_a_silent_mismatch(tmp_path):
     ran = run_alone(sys.executable, "weight-stashing-inplace", tmp_path, "swap-data")
     assert ran.returncode == 1
