@@ -38,16 +38,19 @@ REPORTED = {
 }
 
 
-@pytest.mark.parametrize("fault", SLIPS)
+def slow(names, *long):
+    """A hang takes eight seconds to be sure of, and a real launcher imports torch in every process."""
+    return [pytest.param(name, marks=[pytest.mark.suites] if name in long else []) for name in names]
+
+
+@pytest.mark.parametrize("fault", slow(SLIPS, "skipped_batch", "lone_collective"))
 def test_a_slip_is_named_with_its_line(fault, check, forked, scripts):
     result = check(*forked, scripts / "slips.py", fault)
     assert (result.status, result.bugs) == (1, [SLIPS[fault][0]]), result.text
     assert SLIPS[fault][1] in result.line
 
 
-@pytest.mark.parametrize(
-    "script", [pytest.param(name, marks=[pytest.mark.suites] * (name == "pl_stop_request")) for name in REPORTED]
-)
+@pytest.mark.parametrize("script", slow(REPORTED, "pl_stop_request"))
 def test_scripts_from_further_reports(script, check, forked, scripts):
     name, *arguments = script.split()
     result = check(*forked, scripts / "reported" / f"{name}.py", *arguments)
@@ -77,10 +80,10 @@ def test_a_comparison_that_cannot_run_is_inconclusive(habit, reason, check, fork
     assert reason in result.reason
 
 
-SLOW_LAUNCHERS = [pytest.param(name, marks=pytest.mark.suites) for name in ("ddp_spawn", "fabric", "accelerate")]
+LAUNCHERS = ("spawn", "ddp", "ddp_spawn", "fabric", "accelerate", "trainer")
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "ddp", "trainer", *SLOW_LAUNCHERS])
+@pytest.mark.parametrize("launcher", slow(LAUNCHERS, "ddp_spawn", "fabric", "accelerate"))
 def test_each_launcher_matches_and_leaves_the_checkpoints(launcher, check, torchrun, port, scripts, work):
     (work / "out" / "checkpoint-1").mkdir(parents=True)
     (work / "out" / "last.ckpt").write_text("precious")
@@ -93,6 +96,7 @@ def test_each_launcher_matches_and_leaves_the_checkpoints(launcher, check, torch
     assert (work / "out" / "last.ckpt").read_text() == "precious"
 
 
+@pytest.mark.suites
 def test_the_rank_that_raised_is_blamed_although_its_peer_fails_too(check, scripts):
     result = check(sys.executable, scripts / "launchers.py", "spawn", "--fail")
     assert (result.verdict, result.bugs) == ("crash", [None])

@@ -176,6 +176,7 @@ def test_ctrl_c_ends_the_ranks_and_keeps_the_results_and_the_run_resumes(held, t
 
 
 @pytest.mark.parametrize("held", [["--json", "results.json"]], indirect=True)
+@pytest.mark.suites
 def test_a_run_that_was_killed_with_sigkill_resumes(held, tmp_path):
     def saved():
         return json.loads((tmp_path / "results.json").read_text())["results"]

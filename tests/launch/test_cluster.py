@@ -89,8 +89,9 @@ def test_nodes_with_different_stacks_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("lost", "message"),
-    [(1, "ddp-repro: lost node 1"), pytest.param(0, "ddp-repro: node 1 lost node 0", marks=pytest.mark.suites)],
+    [(1, "ddp-repro: lost node 1"), (0, "ddp-repro: node 1 lost node 0")],
 )
+@pytest.mark.suites
 def test_losing_an_agent_is_a_clear_error_and_keeps_the_results(tmp_path, lost, message):
     with agents(tmp_path, ENDLESS) as started:
         wait_for("1/199 cells", tmp_path / "0" / "log")

@@ -202,6 +202,7 @@ def running(pid):
         return False
 
 
+@pytest.mark.suites
 def test_the_death_of_the_server_is_reported_and_survived(tmp_path):
     with Launcher("gloo") as launcher:
         attempt = launcher.run(kill_the_server, tmp_path).failed()

@@ -12,7 +12,11 @@ from repro.matrix.runner import run_cells
 from repro.matrix.suites import load_suite
 
 
-@pytest.mark.parametrize("rounds", [[10, 20], pytest.param([324, 2676], marks=pytest.mark.soak)], ids=["30", "3000"])
+@pytest.mark.parametrize(
+    "rounds",
+    [pytest.param([10, 20], marks=pytest.mark.suites), pytest.param([324, 2676], marks=pytest.mark.soak)],
+    ids=["30", "3000"],
+)
 def test_many_cells_have_no_flake_and_leave_nothing(tmp_path_factory, monkeypatch, rounds):
     scratch = tmp_path_factory.mktemp("soak")
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

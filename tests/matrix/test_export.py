@@ -35,7 +35,7 @@ def cases():
         yield case(
             "match", framework=framework, accumulate_grad_batches=2, long=framework not in ("torch", "hf_trainer")
         )
-        yield case("crash", framework=framework, **STATIC, long=framework != "lightning")
+        yield case("crash", framework=framework, **STATIC, long=framework != "torch")
     yield case("mismatch", **ZERO_JOIN)
     yield case("hang", **ZERO_JOIN, accumulate_grad_batches=2, long=True)
     yield case("mismatch", framework="lightning", **SKIPPING, long=True)

@@ -75,6 +75,7 @@ def hunt(prover, only):
     return hunter.quarry
 
 
+@pytest.mark.suites
 def test_a_fault_planted_in_torch_is_shrunk_to_its_trigger(prover, monkeypatch):
     monkeypatch.setattr(prover, "attempt", functools.partial(prover.attempt, prepare=plant_a_fault_in_torch))
     crowd = ("accumulate_grad_batches=3", "precision=bf16", "workload=tied", "comm_hook=allreduce", "buckets=many")

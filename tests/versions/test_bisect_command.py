@@ -118,6 +118,7 @@ def work():
     assert "the test is flaky. toy 1.1 was" in ran.out
 
 
+@pytest.mark.suites
 def test_a_hang_can_be_bisected_and_leaves_no_process(publish, search):
     detached = """
 import subprocess, time
