@@ -15,20 +15,21 @@ _NUDGE = {Precision.FP32: 1e-5, Precision.FP16: 2.0**-11, Precision.BF16: 2.0**-
 
 
 class FirstWeights:
-    """Buffers count if they are saved with the model. The others, such as rotary frequencies, are its code."""
+    """Buffers count if they are saved with the model. The others, such as rotary frequencies, are its code.
+
+    Those of integers, such as position ids, are left out: releases of a library save them or not at will.
+    """
 
     def __init__(self, model: Any, precision: Precision) -> None:
         saved = model.state_dict()
-        buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        buffers = {name: each for name, each in model.named_buffers() if name in saved and each.is_floating_point()}
         parameters = {name: each for name, each in model.named_parameters() if each.is_floating_point()}
         self._copies = {name: each.detach().to("cpu", copy=True) for name, each in {**parameters, **buffers}.items()}
         self._parameters = parameters
         self.nudge = max([_NUDGE[precision], *(torch.finfo(each.dtype).eps for each in parameters.values())])
 
     def values(self) -> Any:
-        """Without buffers of integers, such as position ids, which releases of a library save or not at will."""
-        floats = {name: copy for name, copy in self._copies.items() if copy.is_floating_point()}
-        return values_of([sorted(floats), floats])
+        return values_of([sorted(self._copies), self._copies])
 
     def restore(self) -> None:
         for name, parameter in self._parameters.items():
