@@ -46,6 +46,7 @@ class Doubt(Word):
     NOTHING_COMPARED = "nothing-compared"
     RANKS_ELSEWHERE = "ranks-elsewhere"
     ENDED_EARLY = "ended-early"
+    CONNECTION_REFUSED = "connection-refused"
     UNKNOWN_STRATEGY = "unknown-strategy"
     LOCAL_SGD = "local-sgd"
     HOOK_LEAVES_RANKS_APART = "hook-leaves-ranks-apart"

@@ -15,12 +15,13 @@ from ..core.events.process import End, Pulse
 from ..core.trace import read_event
 from ..launch.supervisor import News, ProcessTree, Stop, supervise
 from . import injection, records
-from .isolation.launcher import IsolatedCommand
-from .isolation.protection import first_refusal
-from .isolation.scratch import Scratch
 from .nodes import Nodes
 from .progress import StepReporter
 from .rank import start
+from .sandbox import levels, offline, refusals, sockets
+from .sandbox.access import Access
+from .sandbox.launcher import SandboxedCommand
+from .sandbox.scratch import Scratch
 from .stalls import StallDetector
 from .watched import WatchedJob
 
@@ -50,13 +51,15 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
-    return News(Stop.STALLED) if stalls.stalled(running, used, processes) else News(progress=steps)
+    ranks_are_missing = len({rank for state in states for rank in state.ranks}) < states[0].world
+    held = ranks_are_missing or any(state.cut_off for state in states)
+    return News(Stop.STALLED) if stalls.stalled(running, used, processes, held) else News(progress=steps)
 
 
 class _RunningJob:
     """The job's processes on this node, and the latest that each has written, by process id."""
 
-    def __init__(self, launcher: IsolatedCommand, folder: Path, timeout: float, reporter: StepReporter) -> None:
+    def __init__(self, launcher: SandboxedCommand, folder: Path, timeout: float, reporter: StepReporter) -> None:
         self._reporter, self._started = reporter, time.monotonic()
         self._launcher, self._folder = launcher, folder
         self._tree = ProcessTree(launcher.pid)
@@ -70,12 +73,11 @@ class _RunningJob:
         time.sleep(min(seconds, _POLL_SECONDS))
         self.look()
         own = self._state()
-        self._reporter.update(own.running, time.monotonic() - self._started)
+        self._reporter.update(own, time.monotonic() - self._started)
         states = self.nodes.compare_notes(own)
         if self.nodes.is_guest:  # the head keeps the time too
             return News(self.nodes.stop, progress=time.monotonic())
-        news = _news(states, self._stalls)
-        return News(progress=news.progress) if self.nodes.expects_more else news
+        return _news(states, self._stalls)
 
     def _state(self) -> NodeState:
         members = records.members(self._pulses)
@@ -87,27 +89,32 @@ class _RunningJob:
                 failed = failed or not end or end.error is not None
             else:
                 running.append(pulse)
+        arrived = [*records.arrivals(self._pulses), *members.values()]
+        refused = refusals.read(self._folder)
+        self._reporter.refused(refused.connections)
+        advanced = max((pulse.status.advanced for pulse in self._pulses.values()), default=0.0)
         return NodeState(
-            ranks=tuple({member.rank for member in members.values()}),
-            world=max((member.world for member in members.values()), default=0),
+            ranks=tuple({member.rank for member in arrived}),
+            world=max((member.world for member in arrived), default=0),
             running=tuple(running),
             steps=steps,
             failed=failed,
             parked=any(pulse.status.parked for pulse in self._pulses.values()),
-            refused=first_refusal(self._folder) is not None,
+            refused=bool(refused.write or refused.outside),
             status=self._launcher.poll(),
             processor_seconds=self._tree.processor_seconds(),
             processes=len(self._pulses),
+            cut_off=any(connection.time > advanced for connection in refused.connections),
+            listeners=sockets.open_to_other_nodes() if self.nodes.has_company else frozenset(),
         )
 
     def last_look(self) -> LastLook:
         self.look()
-        status, refusal = self._launcher.poll(), first_refusal(self._folder)
+        status, refused = self._launcher.poll(), refusals.read(self._folder)
         with open(self._folder / "output", "rb") as file:
             file.seek(max(0, file.seek(0, 2) - _OUTPUT_BYTES))
             text = file.read().decode(errors="replace")
-        fields = dataclasses.astuple(refusal) if refusal else None
-        return LastLook(self._pulses, self._ends, self._gone, status, text, fields)
+        return LastLook(self._pulses, self._ends, self._gone, status, text, refused)
 
     def look(self) -> None:
         self._find_processes()
@@ -129,7 +136,7 @@ class _RunningJob:
     def kill(self) -> None:
         self._find_processes()
         self._launcher.close()
-        self._tree.kill()  # those that a service started, or that outlived the warden
+        self._tree.kill()  # those that a service started, or that outlived the supervisor
 
     def _find_processes(self) -> None:
         self._tree.refresh()
@@ -146,7 +153,7 @@ def run(
     steps: int,
     timeout: float,
     fixes: Sequence[str],
-    warn: Callable[[str], None],
+    access: Access,
     say: Callable[[str], None] = lambda progress: None,
     extra: Mapping[str, str] | None = None,
 ) -> WatchedJob:
@@ -154,16 +161,17 @@ def run(
     folder = scratch.folder
     variables = {start.FOLDER: str(folder), start.STEPS: str(steps), "PYTHONDONTWRITEBYTECODE": "1"}
     variables |= extra or {}
+    levels.require_a_known_setting(access)
+    environment = injection.environment(fixes, variables)
+    switched = offline.switch(environment, access, folder)
     with open(folder / "output", "ab+") as output:
-        launcher = IsolatedCommand(command, scratch, injection.environment(fixes, variables), output)
+        launcher = SandboxedCommand(command, scratch, access, environment, output)
         job = _RunningJob(launcher, folder, timeout, StepReporter(say, steps))
         with contextlib.closing(job.nodes):
             try:
-                if launcher.protection.weakness:
-                    warn(launcher.protection.weakness)
-                launcher.start()
                 stop = supervise(job, timeout)
                 job.nodes.share_last_looks(stop, job.last_look())
             finally:
                 job.kill()
-            return records.watched_job(job.nodes.share_records(), stop, timeout, launcher.protection)
+            watched = records.watched_job(job.nodes.share_records(), stop, timeout)
+            return dataclasses.replace(watched, overlay=launcher.overlay, offline=switched)

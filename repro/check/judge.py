@@ -10,10 +10,11 @@ from ..core.events.model import StackSeen
 from ..core.outcome import Environment, Verdict
 from ..launch.supervisor import Stop
 from . import rulebook
-from .derived import collapse, errors
+from .derived import collapse, errors, hindrance
 from .derived.uncompiled import uncompiled
 from .evidence import Evidence, arrange
 from .finding import Doubt, Finding, Gap, Judgement
+from .rank.sandbox_hooks import STARTED_OUTSIDE
 from .rank.start import CannotWatch
 from .watched import WatchedJob
 
@@ -28,16 +29,38 @@ def _tail(output: str) -> str:
     return "\n".join(line[:_TAIL_WIDTH] for line in output.strip().splitlines()[-_TAIL_LINES:])
 
 
+def _unjudged(reason: str, output: str = "") -> Judgement:
+    return Judgement(Verdict.INCONCLUSIVE, reason, not_checked=_NOTHING_CHECKED, output=output)
+
+
+def _why_no_rank_joined(job: WatchedJob) -> str:
+    """The empty string if nothing went wrong."""
+    arrived = {arrival.rank for arrival in job.arrivals}
+    if arrived and len(arrived) < job.arrivals[0].world and not job.status:
+        return (
+            f"only {len(arrived)} of the {job.arrivals[0].world} ranks came under check, so none was let start. Run "
+            "check on every node, with a master address that they all reach. If they need longer, raise --timeout"
+        )
+    if job.status:
+        return f"the command exited with status {job.status} before any rank had joined a process group"
+    if job.stop in (Stop.TIMED_OUT, Stop.STALLED):
+        return f"no rank joined a process group within {job.timeout:g} s. If the script needs longer, raise --timeout"
+    return ""
+
+
 def _without_ranks(evidence: Evidence) -> Judgement:
     job = evidence.job
-    if job.refusal:
-        return Judgement(Verdict.INCONCLUSIVE, job.refusal.explanation, not_checked=_NOTHING_CHECKED)
+    if job.refusals.write:
+        return _unjudged(job.refusals.write.explanation)
     for error in job.errors:
         if error.type == CannotWatch.__name__:
             reason = f"{error.message}. That is no fault of the script: update ddp-repro, or check it on another torch"
-            return Judgement(Verdict.INCONCLUSIVE, reason, not_checked=_NOTHING_CHECKED)
+            return _unjudged(reason)
     missing = _MISSING.search(job.output)
     own = [error for error in job.errors if error.place.location]
+    hindered = hindrance.behind_error(job, own[0]) if own else hindrance.behind_silence(job)
+    if hindered:
+        return _unjudged(hindered.text, "" if own else _tail(job.output))
     if job.status and missing and not own:
         raise BadInput(f"{next(filter(None, missing.groups()))} does not exist. Check the launch command and folder.")
     if job.status and own:
@@ -45,18 +68,12 @@ def _without_ranks(evidence: Evidence) -> Judgement:
         bug = errors.identify(own[0], evidence)
         finding = Finding(bug, summary, "raises it", own[0].place.location, verdict=Verdict.CRASH)
         return Judgement(Verdict.CRASH, summary, findings=(finding,), not_checked=_NOTHING_CHECKED)
-    output = _tail(job.output)
-    if job.status:
-        reason = f"the command exited with status {job.status} before any rank had joined a process group"
-    elif job.stop is Stop.TIMED_OUT:
-        reason = f"no rank joined a process group within {job.timeout:g} s. If the script needs longer, raise --timeout"
-    else:
-        output = ""
-        reason = (
-            "the script is not distributed: no process joined a process group of two or more ranks. Start it with "
-            "its launcher, as in torchrun --nproc-per-node 2, and without replacing PYTHONPATH"
-        )
-    return Judgement(Verdict.INCONCLUSIVE, reason, not_checked=_NOTHING_CHECKED, output=output)
+    if reason := _why_no_rank_joined(job):
+        return _unjudged(reason, _tail(job.output))
+    return _unjudged(
+        "the script is not distributed: no process joined a process group of two or more ranks. Start it with its "
+        "launcher, as in torchrun --nproc-per-node 2, and without replacing PYTHONPATH"
+    )
 
 
 def _environment(evidence: Evidence) -> Environment | None:
@@ -87,6 +104,9 @@ def _rule_on_both_runs(evidence: Evidence) -> rulebook.Ruling:
 
 
 def judge(job: WatchedJob) -> Judgement:
+    # From another node, the news comes only in what the launcher passes on of a process's output.
+    if job.refusals.outside or STARTED_OUTSIDE in job.output:
+        return _unjudged(STARTED_OUTSIDE)
     evidence = arrange(job)
     if not job.ranks:
         return _without_ranks(evidence)
@@ -101,7 +121,7 @@ def judge(job: WatchedJob) -> Judgement:
     if failures:
         unexplained = ruling.findings[0].bug is None and not failures[0].traceback
     else:
-        unexplained = bool(job.status) and not job.refusal
+        unexplained = bool(job.status) and not job.refusals.write and not collapse.collapse(evidence)
     return Judgement(
         verdict=verdict,
         reason=reason,

@@ -1,7 +1,8 @@
 """Joins the ``check`` commands on the nodes of one job, with no disk between them.
 
-The one beside rank 0 is the head. The others tell it how their ranks fare, and it says when the watching ends. Then
-every node gets every node's records, so all come to the same verdict, and start any further run together.
+The one beside rank 0 is the head. The others tell it how their ranks fare and where they listen. It passes those
+ports on to every sandbox, and says when the watching ends. Then every node gets every node's records, so all come to
+the same verdict, and start any further run together.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ from pathlib import Path
 
 from ..core.errors import CannotRun
 from ..core.events import Event
-from ..core.events.nodes import LastLook, LastLooks, NodeState, WatchEnded
+from ..core.events.nodes import LastLook, LastLooks, Listeners, NodeState, WatchEnded
 from ..core.trace import decode, encode
 from ..launch import links
 from ..launch.supervisor import Stop
-from .rank import meeting
+from .rank import rendezvous
 
 _LOCAL_RANKS_SECONDS = 1.0  # for this node's ranks to show up, before any others are looked for
-_ARRIVAL_SECONDS = 10  # from the invitation, after which a node that has not called counts as not under watch
+_CALL_SECONDS = 60  # the head admits its callers one by one, between its looks at the job
 _SILENCE_SECONDS = 120  # killing ranks, or passing on a large node's records, takes less
 _CHUNK_BYTES = 1 << 20
 _RECORD = re.compile(r"\d+\.(trace|bin|fault)")
@@ -79,6 +80,7 @@ class Nodes:
         self._guests: dict[Connection, NodeState | None] = {}
         self._head: Connection | None = None
         self._looks = LastLooks((), 0)
+        self._listeners: Listeners | None = None
         self.stop: Stop | None = None
 
     def close(self) -> None:
@@ -90,13 +92,12 @@ class Nodes:
         return self._head is not None
 
     @property
-    def expects_more(self) -> bool:
-        """Whether ranks are missing whose node may still call."""
-        return self._listener is not None and time.monotonic() - (self._asked or 0) < _ARRIVAL_SECONDS
+    def has_company(self) -> bool:
+        return bool(self._head or self._guests)
 
     def compare_notes(self, own: NodeState) -> list[NodeState]:
         """Call it at every look. The head gets the latest state of every node, and the others their own."""
-        if (self._folder / meeting.REQUEST).exists():
+        if (self._folder / rendezvous.REQUEST).exists():
             return self._lead(own)
         self._follow(own)
         return [own]
@@ -108,7 +109,7 @@ class Nodes:
         all_here = 0 < len(own.ranks) == own.world
         if not self._answered and (all_here or time.monotonic() - self._asked > _LOCAL_RANKS_SECONDS):
             self._answered = True
-            meeting.publish(self._folder / meeting.ANSWER, "" if all_here else self._listen())
+            rendezvous.publish(self._folder / rendezvous.ANSWER, b"" if all_here else self._listen().encode())
         if self._listener:
             with contextlib.suppress(*_BROKEN):
                 while True:
@@ -120,14 +121,25 @@ class Nodes:
                 while link.poll():
                     self._guests[link] = decode(link.recv_bytes(), NodeState)
         states = [own, *filter(None, self._guests.values())]
-        if self._listener and sum(len(state.ranks) for state in states) >= own.world:
+        if 0 < len({rank for state in states for rank in state.ranks}) >= own.world:
+            self._announce(Listeners(len(states), frozenset().union(*(state.listeners for state in states))))
+        return states
+
+    def _announce(self, listeners: Listeners) -> None:
+        """The first time, this lets the ranks go on."""
+        if self._listener:
             self._listener.close()
             self._listener = None
-        return states
+        if listeners != self._listeners:
+            self._listeners = listeners
+            with _or_no_verdict():
+                for link in self._guests:
+                    link.send_bytes(encode(listeners))
+            rendezvous.publish(self._folder / rendezvous.ALL_HERE, encode(listeners))
 
     def _listen(self) -> str:
         """Only on the address that the job's own store is reached at. Returns the invitation, if that is possible."""
-        master = (self._folder / meeting.REQUEST).read_text()
+        master = (self._folder / rendezvous.REQUEST).read_text()
         with contextlib.suppress(OSError):
             family, _, _, _, address = socket.getaddrinfo(master, 0, type=socket.SOCK_STREAM)[0]
             if not ipaddress.ip_address(address[0]).is_unspecified:
@@ -152,18 +164,22 @@ class Nodes:
     # The others
 
     def _follow(self, own: NodeState) -> None:
-        invitation = self._folder / meeting.INVITATION
+        invitation = self._folder / rendezvous.INVITATION
         if not self._called and invitation.exists() and invitation.read_text():
             self._called = True
             host, port, key = invitation.read_text().split()
-            with contextlib.suppress(*_BROKEN):  # then this node judges its own ranks, which is inconclusive
-                self._head = links.call(host, int(port), key, _ARRIVAL_SECONDS)
+            with contextlib.suppress(*_BROKEN):  # then the ranks wait in vain, which is inconclusive
+                self._head = links.call(host, int(port), key, _CALL_SECONDS)
                 links.set_patience(self._head, _SILENCE_SECONDS)
         if self._head and not self.stop:
             with _or_no_verdict():
                 self._head.send_bytes(encode(own))
-                if self._head.poll():
-                    self.stop = Stop[decode(self._head.recv_bytes(), WatchEnded).why]
+                while not self.stop and self._head.poll():
+                    message = decode(self._head.recv_bytes(), Event)
+                    if isinstance(message, WatchEnded):
+                        self.stop = Stop[message.why]
+                    else:
+                        rendezvous.publish(self._folder / rendezvous.ALL_HERE, encode(message))
 
     # The end
 

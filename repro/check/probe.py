@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.outcome import Verdict
@@ -14,8 +14,9 @@ from ..versions.cache import Stack
 from ..versions.index import Release
 from ..versions.trial import Mishap, Result, Seen
 from . import injection, job
-from .isolation import scratch
 from .judge import judge
+from .sandbox import scratch
+from .sandbox.access import Access
 
 
 @contextlib.contextmanager
@@ -39,10 +40,12 @@ class CheckProbe:
     steps: int
     timeout: float
     backend: str = "auto"
+    access: Access = field(default_factory=Access)
 
     @property
     def identity(self) -> object:
-        return ["check", *probes.command_identity(self.command), self.steps, self.timeout, self.backend]
+        settings = [self.steps, self.timeout, self.backend, repr(self.access)]
+        return ["check", *probes.command_identity(self.command), *settings]
 
     def companions(self, package: str, others: Sequence[str]) -> tuple[str, ...]:
         return ()
@@ -56,14 +59,13 @@ class CheckProbe:
         if problem := probes.runs_outside(self.command[0], stack):
             log.write_text(f"{problem}\n")
             return Seen(Result.SKIPPED, problem)
-        warnings: list[str] = []
         with _environ(probes.command_variables(stack, self.backend)), scratch.create() as place:
             injection.require_command(self.command, "ddp-repro bisect ... --check")
-            watched = job.run(self.command, place, self.steps, self.timeout, (), warnings.append)
+            watched = job.run(self.command, place, self.steps, self.timeout, (), self.access)
             judged = judge(watched)
         bug = judged.findings[0].id if judged.findings else None
         detail = f"{judged.verdict} ({bug}): {judged.reason}" if bug else f"{judged.verdict}: {judged.reason}"
-        log.write_text("\n".join([*warnings, watched.output, f"{detail}\n"]), errors="replace")
+        log.write_text(f"{watched.output}\n{detail}\n", errors="replace")
         if judged.verdict is not Verdict.MATCH:
             probes.stop_if_disk_full(watched.output, log)
         if judged.verdict is Verdict.CRASH and "No module named" in judged.reason:

@@ -7,15 +7,20 @@ from pathlib import Path
 
 from ..core.events.nodes import LastLook
 from ..core.events.process import Error, Membership, Pulse
+from ..core.events.sandbox import Refusals
 from ..core.trace import read_trace
 from ..launch.supervisor import Stop
-from .isolation.protection import Protection, Refusal
 from .watched import Rank, WatchedJob
 
 
 def members(pulses: Mapping[int, Pulse]) -> dict[int, Membership]:
     """The processes that have become ranks."""
     return {pid: pulse.status.membership for pid, pulse in pulses.items() if pulse.status.membership}
+
+
+def arrivals(pulses: Mapping[int, Pulse]) -> list[Membership]:
+    """The ranks that have come as far as to wait for all the others."""
+    return [pulse.status.arrival for pulse in pulses.values() if pulse.status.arrival]
 
 
 def _rank(look: LastLook, folder: Path, pid: int, membership: Membership) -> Rank:
@@ -59,24 +64,32 @@ def _status(looks: Sequence[LastLook]) -> int | None:
     return next(filter(None, statuses), None if None in statuses else 0)
 
 
-def watched_job(
-    nodes: Sequence[tuple[LastLook, Path]], stop: Stop, timeout: float, protection: Protection
-) -> WatchedJob:
+def _refusals(looks: Sequence[LastLook]) -> Refusals:
+    writes = [look.refusals.write for look in looks if look.refusals.write]
+    connections = [connection for look in looks for connection in look.refusals.connections]
+    return Refusals(
+        write=min(writes, key=lambda write: write.time, default=None),
+        connections=tuple(sorted(connections, key=lambda connection: connection.time)),
+        outside=any(look.refusals.outside for look in looks),
+    )
+
+
+def watched_job(nodes: Sequence[tuple[LastLook, Path]], stop: Stop, timeout: float) -> WatchedJob:
     ranks: dict[int, Rank] = {}
-    looks, errors, refusals = [], [], []
+    looks, errors, arrived = [], [], []
     for look, folder in nodes:
         looks.append(look)
         ranks |= _ranks(look, folder)
         errors += _errors_outside_ranks(look)
-        if look.refusal:
-            refusals.append(Refusal(*look.refusal))
+        arrived += arrivals(look.pulses)
     return WatchedJob(
         ranks=tuple(ranks[number] for number in sorted(ranks)),
         stop=stop,
         timeout=timeout,
         status=_status(looks),
         output="".join(look.output for look in looks),
-        protection=protection,
-        refusal=min(refusals, key=lambda refusal: refusal.time, default=None),
+        refusals=_refusals(looks),
         errors=tuple(sorted(errors, key=lambda error: error.time)),
+        arrivals=tuple(arrived),
+        sandboxes=len(nodes),
     )

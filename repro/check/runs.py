@@ -14,10 +14,11 @@ from .derived.handover import last_step_alone
 from .derived.uncompiled import steps_to_repeat
 from .evidence import arrange
 from .finding import Check, Judgement
-from .isolation import scratch
 from .judge import judge
 from .rank import variables
 from .rule import Needs
+from .sandbox import scratch
+from .sandbox.access import Access
 from .watched import WatchedJob
 
 MOST_RETRIES = 3  # each costs a whole run, and a script seldom has more bugs with a fix
@@ -36,13 +37,13 @@ def _once(
     steps: int,
     timeout: float,
     fixes: Sequence[str],
-    warn: Callable[[str], None],
+    access: Access,
     say: Callable[[str], None],
 ) -> Judgement:
     """One watched run, and the references that it calls for. Most call for none."""
     with contextlib.ExitStack() as folders:
         first, began = folders.enter_context(scratch.create()), time.monotonic()
-        watched = job.run(command, first, steps, timeout, fixes, warn, say)
+        watched = job.run(command, first, steps, timeout, fixes, access, say)
         patience = min(timeout, _LEAST_PATIENCE + _PATIENCE * (time.monotonic() - began))
         judged = judge(watched)
         if judged.failures or not judged.steps or len(watched.ranks) < judged.world_size:
@@ -50,7 +51,7 @@ def _once(
 
         def again(role: str, steps: int, timeout: float) -> WatchedJob:
             place, told = folders.enter_context(scratch.create()), {role: str(first.folder)}
-            return job.run(command, place, steps, timeout, fixes, lambda weakness: None, extra=told)
+            return job.run(command, place, steps, timeout, fixes, access, extra=told)
 
         evidence = arrange(watched)
         if repeated := steps_to_repeat(evidence):
@@ -72,9 +73,11 @@ def _fixes_for(judgement: Judgement) -> list[str]:
     return ids
 
 
-def check(command: Sequence[str], steps: int, timeout: float, say: Callable[[str], None]) -> Check:
+def check(command: Sequence[str], steps: int, timeout: float, access: Access, say: Callable[[str], None]) -> Check:
+    if access.real_files:
+        say("warning: the job runs on your real files and network, and may be run several times")
     say(f"watching up to {steps} optimizer steps")
-    first = latest = _once(command, steps, timeout, (), lambda weakness: say(f"warning: {weakness}"), say)
+    first = latest = _once(command, steps, timeout, (), access, say)
     fixes: tuple[str, ...] = ()
     for _ in range(MOST_RETRIES):  # one bug can hide the next
         more = tuple(dict.fromkeys([*fixes, *_fixes_for(latest)]))
@@ -82,5 +85,5 @@ def check(command: Sequence[str], steps: int, timeout: float, say: Callable[[str
             break
         fixes = more
         say(f"running again with the fix for {catalogue.name_fixes(fixes)}")
-        latest = _once(command, steps, timeout, fixes, lambda weakness: None, say)
+        latest = _once(command, steps, timeout, fixes, access, say)
     return Check(tuple(command), first, fixes, latest if fixes else None)

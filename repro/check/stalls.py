@@ -15,6 +15,9 @@ _IDLE_WINDOW_SECONDS = 3.0  # processor time is counted in ticks of 10 ms, too c
 _WAIT_FOR_AN_IDLE_RANK = 1 / 10
 # NCCL waits by spinning, at whichever line next needs the GPU, so there only a frozen stack shows a hang.
 _FROZEN_ON_A_GPU = 1 / 5
+# For ranks that are not under check yet, or for a server that the sandbox refuses. A sound job may be busy on another
+# node meanwhile, or reading from a slow disk.
+_WAIT_AT_THE_SANDBOX = 1 / 5
 
 
 class _Stopwatch:
@@ -33,10 +36,14 @@ class StallDetector:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._counts, self._waits, self._stacks, self._idle = _Stopwatch(), _Stopwatch(), _Stopwatch(), _Stopwatch()
+        self._held = _Stopwatch()
         self._samples: list[tuple[float, float]] = []  # a time, and the processor seconds used by then
 
-    def stalled(self, running: Sequence[Pulse], processor_seconds: float, processes: int) -> bool:
-        """Call it at every look at the job, with the latest pulse of each rank that has not ended."""
+    def stalled(self, running: Sequence[Pulse], processor_seconds: float, processes: int, held: bool = False) -> bool:
+        """Call it at every look at the job, with the latest pulse of each rank that has not ended.
+
+        ``held`` says that the job may be waiting for something that the sandbox keeps from it.
+        """
         counts, waits, stacks, on_gpus = [], [], [], True
         for pulse in running:
             status = pulse.status
@@ -47,6 +54,8 @@ class StallDetector:
                 if pulse.place.collective:
                     waits.append((status.progress, pulse.place.frames[-1]))
         idle = min(self._counts.lasted(counts), self._waits.lasted(waits), self._idle_for(processor_seconds, processes))
+        if min(idle, self._held.lasted(held)) > _WAIT_AT_THE_SANDBOX * self._timeout and held:
+            return True
         frozen = self._stacks.lasted(stacks)
         if waits and len(waits) == len(stacks) and idle > _DEADLOCK_SECONDS:
             return True

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..core.events.process import Error, Place, Status
+from ..core.events.process import Error, Membership, Place, Status
+from ..core.events.sandbox import Refusals
 from ..core.trace import Trace
 from ..launch.supervisor import Stop
-from .isolation.protection import Protection, Refusal
+from .sandbox.offline import Offline
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,22 @@ class Rank:
 
 @dataclass(frozen=True)
 class WatchedJob:
-    """``status`` is the command's exit status, if it has one. ``errors`` are of processes that never became ranks."""
+    """``status`` is the command's exit status, if it has one. ``errors`` are of processes that never became ranks.
+
+    Each ``check`` that took part has one of the ``sandboxes``. ``overlay`` and ``offline`` describe this node's.
+    """
 
     ranks: tuple[Rank, ...]
     stop: Stop
     timeout: float
     status: int | None = None
     output: str = ""
-    protection: Protection = field(default_factory=Protection)
-    refusal: Refusal | None = None
+    refusals: Refusals = field(default_factory=Refusals)
     errors: tuple[Error, ...] = ()
+    arrivals: tuple[Membership, ...] = ()
+    sandboxes: int = 1
+    overlay: bool = False
+    offline: tuple[Offline, ...] = ()
     uncompiled: WatchedJob | None = None  # a second run, without torch.compile
     alone: WatchedJob | None = None  # one process, which was given the ranks' gradients
 

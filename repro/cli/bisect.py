@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .. import catalogue
 from ..check.probe import CheckProbe
+from ..check.sandbox.access import Access
 from ..core.errors import BadInput
 from ..matrix.bug_probe import BugProbe
 from ..matrix.cell_probe import CellProbe
@@ -18,7 +19,7 @@ from ..versions.commits import bisect_commits
 from ..versions.probes import CommandProbe, Probe
 from ..versions.search import Question
 from .arguments import add_only_option
-from .check import STEPS
+from .check import STEPS, add_sandbox_options
 from .files import add_json_option, write_json
 from .searching import add_search_options, searching
 
@@ -51,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bug", help="test for this known bug")
     add_only_option(parser, "test this cell of the matrix; other axes take their defaults")
     parser.add_argument("--check", action="store_true", help="judge the launch command as ddp-repro check does")
+    add_sandbox_options(parser)
     parser.add_argument("--match", type=_pattern, metavar="REGEX", help="count only a failure with this in its output")
     parser.add_argument(
         "--confirm", type=int, default=3, metavar="N", help="further runs of each boundary release (default: 3)"
@@ -68,12 +70,17 @@ def _probe(options: argparse.Namespace) -> Probe:
         raise BadInput("--match goes with a command. A known bug or a cell has its own verdict, so leave --match out.")
     if options.check and (options.match or not options.command):
         raise BadInput("--check goes with a launch command, and without --match: --check -- torchrun train.py")
+    if (options.network or options.unshielded) and not options.check:
+        raise BadInput(
+            "--network and --unshielded go with --check. No other test runs in a sandbox, so leave them out."
+        )
     if options.bug:
         return BugProbe(catalogue.find(options.bug), options.timeout, options.backend)
     if options.only:
         return CellProbe(one_cell(options.only), options.timeout, options.backend)
     if options.check:
-        return CheckProbe(options.command, STEPS, options.timeout, options.backend)
+        access = Access.of(options.network, options.unshielded)
+        return CheckProbe(options.command, STEPS, options.timeout, options.backend, access)
     return CommandProbe(options.command, options.match, options.timeout, options.backend)
 
 

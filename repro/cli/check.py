@@ -7,6 +7,7 @@ import sys
 
 from ..check import injection, runs
 from ..check.acceptance import Acceptance
+from ..check.sandbox.access import Access
 from ..core.text import printable
 from ..report import check_json, check_text
 from .arguments import count, seconds
@@ -14,6 +15,17 @@ from .files import add_json_option, output_file, write_json, write_text
 
 STEPS = 20
 TIMEOUT = 600.0
+
+
+def add_sandbox_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--network",
+        action="append",
+        default=[],
+        metavar="HOST",
+        help="let the job reach, and write to, this host, HOST:PORT or Unix socket; or all (repeatable)",
+    )
+    parser.add_argument("--unshielded", action="store_true", help="run the job on your real files and network")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="BUG",
         help="accept this finding, warning or gap: it is shown, and leaves the exit status alone (repeatable)",
     )
+    add_sandbox_options(parser)
     add_json_option(parser)
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write the result as a page")
 
@@ -45,7 +58,8 @@ def _say(news: str) -> None:
 def run(options: argparse.Namespace) -> int:
     injection.require_command(options.command, "ddp-repro check")
     acceptance = Acceptance.of(options.allow, options.strict)
-    result = runs.check(options.command, options.steps, options.timeout, _say)
+    access = Access.of(options.network, options.unshielded)
+    result = runs.check(options.command, options.steps, options.timeout, access, _say)
     document = check_json.document(result, acceptance)
     write_json(options.json, document)
     print(check_text.render(result, acceptance))

@@ -77,7 +77,7 @@ NAMES = (
     *_of("torch._C._dynamo.eval_frame", "set_code_exec_strategy _FrameAction _FrameExecStrategy", since=(2, 7)),
     *_of("torch._dynamo.output_graph.OutputGraph", "call_user_compiler", since=(2, 0)),
     *_of("a compiled module", "_orig_mod", since=(2, 0)),
-    *_of("torch.jit", "_builtins _script _serialization"),
+    *_of("torch.jit", "_builtins"),
     *_of("torch.jit._builtins", "_register_builtin"),
     # Optimizers and schedules
     *_of("a gradient scaler", "_unscale_grads_"),
@@ -93,7 +93,7 @@ NAMES = (
     *_of("the fetcher of a DataLoader", "collate_fn dataset fetch"),
     # Process groups
     *_of("torch.distributed", "_all_gather_base _DEFAULT_FIRST_BUCKET_BYTES _register_comm_hook"),
-    *_of("torch.distributed.distributed_c10d", "_get_default_store _pg_group_ranks"),
+    *_of("torch.distributed.distributed_c10d", "_new_process_group_helper _pg_group_ranks"),
     *_of("torch.distributed.distributed_c10d", "_world", since=(2, 0)),
     *_of("torch.distributed.distributed_c10d._world", "pg_map", since=(2, 0)),
     *_of("a process group", "_get_sequence_number_for_group"),

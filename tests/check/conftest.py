@@ -1,12 +1,15 @@
+import http.server
 import json
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from repro.check.sandbox import landlock
 from repro.launch.inside.job import Named
 from repro.launch.launcher import Launcher
 
@@ -23,6 +26,42 @@ def scripts():
 def forked():
     """The cheapest launcher."""
     return [sys.executable, str(SCRIPTS / "fork.py")]
+
+
+@pytest.fixture(params=["overlay", "landlock"])
+def level(request, monkeypatch):
+    """Runs a test at each level of the sandbox."""
+    if request.param == "overlay" and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no mount namespace")
+    if request.param == "landlock" and not landlock.version():
+        pytest.skip("this kernel has no Landlock")
+    monkeypatch.setenv("DDP_REPRO_SANDBOX", "1" if request.param == "overlay" else "0")
+    return request.param
+
+
+@pytest.fixture
+def server():
+    """A mock of a tracker or a bucket, on loopback. It lists the ``requests`` that it gets, and any ``callers``."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def setup(self):
+            mock.callers.append(self.client_address)
+            super().setup()
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            mock.requests.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.requests, mock.callers, mock.host = [], [], f"127.0.0.1:{mock.server_port}"
+        threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
+        yield mock
+        mock.shutdown()
 
 
 @pytest.fixture

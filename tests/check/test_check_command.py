@@ -24,7 +24,7 @@ def test_no_rank_outlives_the_command(ending, forked, scripts, work, tmp_path):
     finally:
         checking.send_signal(ending)
         checking.wait(60)
-    assert len(job) == 4  # the warden, the launcher and two ranks
+    assert len(job) == 4  # the supervisor, the launcher and two ranks
     _, alive = psutil.wait_procs(job, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert ending == signal.SIGKILL or not list(tmp_path.glob("ddp-*"))

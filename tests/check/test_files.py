@@ -1,4 +1,4 @@
-"""check loses no file, at each level of isolation, and a write that it cannot redirect is never the user's crash."""
+"""check loses no file, at each level of the sandbox, and a write that it cannot redirect is never the user's crash."""
 
 import contextlib
 import os
@@ -11,30 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from repro.check.isolation import landlock, scratch
+from repro.check.sandbox import landlock, scratch
 from repro.launch.supervisor import alive
 
 FILES = (
     *("last.ckpt", "best.ckpt", "model.safetensors", "scores.npy", "old/1.ckpt", "previous/kept.ckpt", "notes.txt"),
-    *("table.bin", "traced.pt", "run7/old.pt", "linked.pt", "private.key", "stale.pt"),
+    *("table.bin", "traced.pt", "run7/old.pt", "linked.pt", "private.key", "stale.pt", "mapped.bin"),
 )
-SETTINGS = {"overlay": "1", "landlock": "0", "python": "python"}
 DDP_REPRO = str(Path(sys.executable).with_name("ddp-repro"))
 # Root may write anywhere. Without these capabilities it is held to a file's mode like anyone else.
 WITHOUT_PRIVILEGE = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner"] * (os.getuid() == 0)
 # A process can have one interceptor only, as under some container runtimes.
-TAKEN = "import os, sys; from repro.check.isolation import seccomp as s; "
+TAKEN = "import os, sys; from repro.check.sandbox import seccomp as s; "
 TAKEN += "os.set_inheritable(s.listen([s._returns(s._ALLOW)]), True); os.execv(sys.argv[1], sys.argv[1:])"
-
-
-@pytest.fixture
-def level(request, monkeypatch):
-    if request.param == "overlay" and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        pytest.skip("this system allows no mount namespace")
-    if request.param == "landlock" and not landlock.version():
-        pytest.skip("this kernel has no Landlock")
-    monkeypatch.setenv("DDP_REPRO_SANDBOX", SETTINGS[request.param])
-    return request.param
 
 
 def at(*levels):
@@ -71,7 +60,6 @@ def wait_for(condition):
 
 
 @pytest.mark.cold
-@at(*SETTINGS)
 def test_no_file_changes_although_the_script_sees_its_writes(level, check, forked, scripts, work):
     elsewhere = work.parent / "runs"
     fill(work, "train.log")
@@ -79,11 +67,9 @@ def test_no_file_changes_although_the_script_sees_its_writes(level, check, forke
     (elsewhere / "link").symlink_to(work / "train.log")
     (elsewhere / "runs.db").touch()
     before = snapshot(work), snapshot(elsewhere)
-    programs = ["--programs"] * (level != "python")
-    result = check(*forked, scripts / "writer.py", elsewhere, *programs, options=["--steps", "3"])
+    result = check(*forked, scripts / "writer.py", elsewhere, options=["--steps", "3"])
     assert (result.verdict, result.steps) == ("match", 3), result.text
     assert (snapshot(work), snapshot(elsewhere)) == before
-    assert any("shielded from Python" in line for line in result.not_checked) == (level == "python")
 
 
 SHELL = """
@@ -108,7 +94,6 @@ exit 7
 """
 
 
-@at("overlay", "landlock")
 def test_a_shell_script_does_what_it_does_without_check_but_to_copies(level, check, work, tmp_path):
     if level == "landlock" and os.uname().machine != "x86_64":
         pytest.skip("only on x86-64 can a shell enter a folder that it has made")
@@ -137,34 +122,28 @@ def test_a_child_that_ends_interrupts_no_file_call(level, check):
     assert check(sys.executable, "-c", SIGNALLED).output == "undisturbed"
 
 
-@at("overlay", "landlock")
-def test_a_folder_in_shared_memory_is_shielded_too(level, check, tmp_path):
-    folder = Path("/dev/shm") / f"test-{os.getpid()}"
+def test_shared_memory_is_left_as_it_was(level, check):
+    stem = Path("/dev/shm") / f"test-{os.getpid()}"
+    script = f"""
+    rm {stem}.old/last.ckpt && echo changed > {stem}.cache && cat {stem}.cache; rm -f {stem}.cache 2> /dev/null
+    mkdir -p {stem}.new/deeper && echo made > {stem}.new/deeper/file && cp {stem}.new/deeper/file {stem}.file
+    cat {stem}.file; exit 1
+    """
     try:
-        fill(folder, "last.ckpt")
-        result = check("sh", "-c", f"rm {folder}/last.ckpt && echo removed; exit 1")
-        assert (result.output, (folder / "last.ckpt").read_text()) == ("removed", "precious")
+        fill(stem.parent, f"{stem.name}.old/last.ckpt", f"{stem.name}.cache")
+        assert check("sh", "-c", script).output.split() == ["changed", "made"]
+        assert sorted(path.suffix for path in stem.parent.glob(f"{stem.name}.*")) == [".cache", ".old"]
+        assert Path(f"{stem}.old/last.ckpt").read_text() == Path(f"{stem}.cache").read_text() == "precious"
     finally:
-        shutil.rmtree(folder)
+        subprocess.run(["rm", "-rf", *stem.parent.glob(f"{stem.name}.*")], check=True)
 
 
-@pytest.mark.parametrize(
-    ("level", "statement", "named"),
-    [
-        ("landlock", "import os; os.system('mkfifo progress || true')", "mkfifo tried to make a pipe or socket at"),
-        ("python", "import subprocess; subprocess.run(['rm', 'stale.pt'])", "run `rm stale.pt`"),
-        ("python", "import os; os.mkdir('new'); torch._C.PyTorchFileWriter('new/a.pt')", "use new from native code"),
-    ],
-    indirect=["level"],
-)
-def test_the_steps_before_a_write_that_cannot_be_redirected_are_judged(
-    level, statement, named, check, forked, scripts, work
-):
-    fill(work, "stale.pt")
+@at("landlock")
+def test_the_steps_before_a_write_that_cannot_be_redirected_are_judged(level, check, forked, scripts, work):
     before = snapshot(work)
-    result = check(*forked, scripts / "interrupted.py", statement)
+    result = check(*forked, scripts / "interrupted.py", "import os; os.system('mkfifo progress || true')")
     assert (result.verdict, result.steps, result.failures) == ("match", 3, []), result.text
-    assert named in result.not_checked[0]
+    assert "mkfifo tried to make a pipe or socket at" in result.not_checked[0]
     assert "To watch further" in result.not_checked[0]
     assert snapshot(work) == before
 
@@ -177,12 +156,6 @@ def test_a_rank_that_died_before_such_a_write_is_still_a_crash(level, check, for
     assert (result.verdict, result.failures[0]["rank"]) == ("crash", 0), result.text
 
 
-@at("python")
-def test_a_file_that_is_really_missing_from_a_new_folder_is_the_scripts_crash(level, check, work):
-    (work / "train.py").write_text("import os\nos.mkdir('new')\nraise ValueError('new/last.ckpt does not exist')\n")
-    assert check(sys.executable, "train.py").verdict == "crash"
-
-
 @at("landlock")
 def test_with_no_step_before_such_a_write_the_verdict_is_inconclusive(level, check):
     result = check("sh", "-c", "echo > run.sh; chmod +x run.sh; ./run.sh; echo went on")
@@ -190,18 +163,46 @@ def test_with_no_step_before_such_a_write_the_verdict_is_inconclusive(level, che
     assert "tried to run" in result.reason
 
 
+BESIDE_A_MOUNT = """
+set -e
+test "$(cat $0/mounted/data $0/old)" = preciousprecious
+for file in $0/mounted/data $0/old $0/new "$(mktemp)" /tmp/written-by-a-test; do echo changed > $file; cat $file; done
+exit 1
+"""
+
+
+def with_a_mount(folder, locked):
+    """A mount is locked for an ordinary user: no overlay may look under it."""
+    script = f'mount -t tmpfs none {folder}/mounted && printf precious > {folder}/mounted/data && "$@"'
+    script += f"; cat {folder}/mounted/data"
+    unprivileged = ["unshare", "--map-user=1000", "--map-group=1000"] * locked
+    return ["unshare", "-rm", "sh", "-c", script, "sh", *unprivileged]
+
+
 @at("overlay")
-@pytest.mark.parametrize("launcher", [[], [sys.executable, "-c", TAKEN]], ids=["intercepted", "not intercepted"])
-def test_no_file_appears_beside_a_mount_point(level, launcher, work, tmp_path):
+@pytest.mark.parametrize("locked", [False, True], ids=["root", "ordinary user"])
+def test_a_job_writes_beside_a_mount_point_in_the_temporary_folder(level, locked, work, tmp_path):
+    if locked and not landlock.version():
+        pytest.skip("this kernel has no Landlock")
     data = tmp_path / "data"
-    (data / "mounted").mkdir(parents=True)
-    (work / "train.py").write_text(f"import os\nos.makedirs('{data}', exist_ok=True)\nopen('{data}/new', 'w')\n")
-    mounted = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs none {data}/mounted && exec "$@"', "sh"]
-    command = [*mounted, *launcher, DDP_REPRO, "check", "--", sys.executable, "train.py"]
+    fill(data, "old", "mounted/hidden")
+    before = snapshot(data)
+    command = [*with_a_mount(data, locked), DDP_REPRO, "check", "--", "sh", "-c", BESIDE_A_MOUNT, data]
     done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert done.stdout.count("| changed") == 5, done.stdout + done.stderr
+    assert done.stdout.endswith("precious")
+    assert (snapshot(data), Path("/tmp/written-by-a-test").exists()) == (before, False)
+
+
+@at("overlay")
+def test_a_write_that_a_mount_point_is_in_the_way_of_names_it(level, work, tmp_path, monkeypatch):
+    data = tmp_path / "data"
+    fill(data, "mounted/hidden")
+    monkeypatch.setenv("TMPDIR", str(work))
+    command = [*with_a_mount(data, locked=True), DDP_REPRO, "check", "--", "touch", data / "new"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert f"beside the mount point {data}/mounted" in " ".join(done.stdout.split()), done.stdout + done.stderr
     assert os.listdir(data) == ["mounted"]
-    assert done.returncode == 3
-    assert "tried to write" in " ".join(done.stdout.split())
 
 
 @at("overlay")
@@ -217,7 +218,6 @@ def test_the_job_can_start_a_container_and_is_held_in_it(level, check, work):
     assert snapshot(work) == before
 
 
-@at(*SETTINGS)
 def test_an_error_that_the_script_gets_without_check_is_its_own_crash(level, work):
     fill(work, "locked/model.pt")
     (work / "locked").chmod(0o555)
@@ -228,16 +228,33 @@ def test_an_error_that_the_script_gets_without_check_is_its_own_crash(level, wor
     assert "PermissionError" in done.stdout
 
 
-@at("landlock")
-def test_landlock_holds_native_code_where_calls_cannot_be_intercepted(level, work):
+@pytest.mark.parametrize(
+    ("level", "options", "advice", "left"),
+    [
+        ("landlock", [], "--unshielded", "precious"),
+        ("landlock", ["--network", "all"], "--unshielded", "precious"),
+        ("landlock", ["--unshielded"], "| changed", "changed\n"),
+        ("overlay", [], "--network all", "precious"),
+        ("overlay", ["--network", "all"], "| changed", "precious"),
+    ],
+    indirect=["level"],
+)
+def test_without_seccomp_a_job_runs_only_as_far_as_the_user_has_opened_things(level, options, advice, left, work):
     fill(work, "last.ckpt")
-    (work / "train.py").write_text("import _io\nopen('new', 'w')\n_io.FileIO('last.ckpt', 'w')\n")
-    before = snapshot(work)
-    command = [sys.executable, "-c", TAKEN, DDP_REPRO, "check", "--", sys.executable, "train.py"]
+    job = ["sh", "-c", "echo changed > last.ckpt; cat last.ckpt; exit 1"]
+    command = [sys.executable, "-c", TAKEN, DDP_REPRO, "check", *options, "--", *job]
     done = subprocess.run(command, cwd=work, capture_output=True, text=True)
-    assert (done.returncode, snapshot(work)) == (3, before)
-    assert "write from native code" in " ".join(done.stdout.split())
-    assert "warning: " in done.stderr
+    said = " ".join((done.stdout + done.stderr).split())
+    assert (done.returncode, (work / "last.ckpt").read_text()) == (3, left)
+    assert advice in said
+    assert ("seccomp" in said) != ("| changed" in said)
+
+
+def test_a_level_that_shields_only_python_is_refused(ddp_repro, work, monkeypatch):
+    monkeypatch.setenv("DDP_REPRO_SANDBOX", "python")
+    done = ddp_repro("check", "--", "touch", "new")
+    assert (done.returncode, os.listdir(work)) == (2, [])
+    assert "--unshielded" in done.stderr
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
@@ -247,12 +264,12 @@ def test_each_version_of_landlock_is_asked_for_what_it_knows(version, work, tmp_
     fill(tmp_path, "last.ckpt")
     script = f"""
 import os, contextlib
-from repro.check.isolation import landlock
-from repro.check.rank.shadow import Shadow
+from repro.check.sandbox import landlock
+from repro.check.sandbox.copy_on_write import CopyOnWrite
 landlock.restrict([{str(work)!r}], {version})
-shadow = Shadow({str(work)!r})
-shadow.rename(shadow.locate({str(tmp_path / "last.ckpt")!r}), shadow.locate({str(tmp_path.parent / "moved")!r}))
-print(open(shadow.locate({str(tmp_path.parent / "moved")!r}).actual).read())
+layer = CopyOnWrite({str(work)!r})
+layer.rename(layer.locate({str(tmp_path / "last.ckpt")!r}), layer.locate({str(tmp_path.parent / "moved")!r}))
+print(open(layer.locate({str(tmp_path.parent / "moved")!r}).actual).read())
 for harm in (lambda: os.remove('last.ckpt'), lambda: open('last.ckpt', 'a'), lambda: os.truncate('last.ckpt', 3)):
     with contextlib.suppress(PermissionError):
         harm()
@@ -263,16 +280,6 @@ for harm in (lambda: os.remove('last.ckpt'), lambda: open('last.ckpt', 'a'), lam
     assert done.stdout.splitlines() == ["precious", *["let through"] * truncates], done.stderr
 
 
-@at(*SETTINGS)
-def test_the_warning_comes_before_the_job_and_only_without_the_kernels_help(level, work, tmp_path):
-    with open(tmp_path / "said", "w") as said:
-        command = [DDP_REPRO, "check", "--", "sh", "-c", f"cat {said.name}; exit 1"]
-        done = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, stderr=said, text=True)
-    assert "| ddp-repro: watching" in done.stdout
-    assert ("| ddp-repro: warning: with neither" in done.stdout) == (level == "python")
-
-
-@at(*SETTINGS)
 def test_nothing_goes_on_after_sigkill_and_the_next_run_tidies_up(level, ddp_repro, work, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     fill(work, "last.ckpt")

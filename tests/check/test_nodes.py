@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,26 +14,26 @@ from pathlib import Path
 import pytest
 
 from repro.check.nodes import Nodes
-from repro.check.rank import meeting
+from repro.check.rank import rendezvous
 from repro.core.events.nodes import NodeState
 from repro.launch import links
 
 BIN = Path(sys.executable).parent
 
 
-def agent(node, port, *script):
-    where = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", "127.0.0.1", "--master-port", port]
+def agent(node, port, *script, master="127.0.0.1"):
+    where = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", master, "--master-port", port]
     return [str(BIN / "torchrun"), *where, "--nproc-per-node", "1", *map(str, script)]
 
 
 @pytest.fixture
 def on_two_nodes(port, tmp_path_factory, work):
-    def run(*script, watched=(0, 1)):
-        """The exit status and the JSON of each node that is watched."""
+    def run(*script, watched=(0, 1), options=(), places=((), ()), master="127.0.0.1"):
+        """The exit status and the JSON of each node that is watched. ``places`` go before each node's command."""
         homes, started = [tmp_path_factory.mktemp("n") for _ in range(2)], []
         for node, home in enumerate(homes):
-            check = [BIN / "ddp-repro", "check", "--steps", "3", "--json", home / "check.json", "--"]
-            command = [*(check if node in watched else ()), *agent(node, port, *script)]
+            check = [BIN / "ddp-repro", "check", "--steps", "3", *options, "--json", home / "check.json", "--"]
+            command = [*places[node], *(check if node in watched else ()), *agent(node, port, *script, master=master)]
             started.append(subprocess.Popen(command, cwd=work, env={**os.environ, "TMPDIR": str(home)}))
         try:
             return [(started[n].wait(300), json.loads((homes[n] / "check.json").read_text())) for n in watched]
@@ -55,10 +56,38 @@ def test_every_node_gives_the_whole_jobs_verdict(case, status, bugs, on_two_node
 
 
 @pytest.mark.suites
-def test_a_node_that_is_not_watched_leaves_the_verdict_open(on_two_nodes, scripts):
-    [(status, result)] = on_two_nodes(scripts / "sharded.py", "everyday", watched=[0])
-    assert status == 3
+def test_a_node_that_is_not_watched_never_gets_to_train(on_two_nodes, scripts, server):
+    [(status, result)] = on_two_nodes(scripts / "uploader.py", server.host, watched=[0], options=["--timeout", "40"])
+    assert (status, server.callers) == (3, [])
     assert "only 1 of the 2 ranks" in result["reason"]
+
+
+# In a network namespace that has nothing but loopback. Loopback answers to the whole range and lists one address,
+# so a sandbox takes the others for those of other machines.
+ELSEWHERE = """
+import socket, subprocess, sys
+subprocess.run("ip link set lo up && ip address add 192.0.2.254/24 dev lo", shell=True, check=True)
+bucket = socket.create_server(("192.0.2.1", 0))
+print(bucket.getsockname()[1], flush=True)
+sys.stdin.read()
+bucket.setblocking(False)
+print(bucket.accept())
+"""
+
+
+def test_a_job_reaches_its_ranks_on_another_node_but_no_other_server_there(on_two_nodes, scripts):
+    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
+        pytest.skip("needs iproute2 and a network namespace")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(["unshare", "-rn", sys.executable, "-c", ELSEWHERE], text=True, **pipes) as network:
+        bucket = f"192.0.2.1:{int(network.stdout.readline())}"
+        inside = ["nsenter", f"--target={network.pid}", "--user", "--net", "--preserve-credentials", "unshare", "--uts"]
+        # gloo listens at the address of its host's name.
+        places = [[*inside, "sh", "-c", f'hostname 192.0.2.{node} && exec "$@"', "sh"] for node in (1, 2)]
+        for status, result in on_two_nodes(scripts / "uploader.py", bucket, "pass", places=places, master="192.0.2.1"):
+            assert (status, result["verdict"], result["steps"]) == (0, "match", 3), result["reason"]
+            assert f"what the job does when it reaches {bucket}, which takes --network" in result["not_checked"]
+        assert "BlockingIOError" in network.communicate()[1]  # nobody has called
 
 
 @pytest.mark.suites
@@ -70,9 +99,9 @@ def test_one_check_watches_a_script_that_starts_both_agents(check, port, scripts
 @pytest.fixture
 def head(tmp_path, monkeypatch):
     def invite(master):
-        (tmp_path / meeting.REQUEST).write_text(master)
+        (tmp_path / rendezvous.REQUEST).write_text(master)
         nodes.compare_notes(ALONE)
-        return (tmp_path / meeting.ANSWER).read_text().split()
+        return (tmp_path / rendezvous.ANSWER).read_text().split()
 
     monkeypatch.setattr("repro.check.nodes._LOCAL_RANKS_SECONDS", -1)
     nodes = Nodes(tmp_path)

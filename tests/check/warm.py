@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import psutil
 
 import repro.cli.check
-from repro.check.isolation import launcher, warden
+from repro.check.sandbox import launcher, supervisor
 
 
 def _close_files(keep=()):
@@ -60,7 +60,7 @@ def _execute(program, command):
     thread.join()
 
 
-def _fork_the_warden(command, *, env, stdin, stdout, stderr, pass_fds, start_new_session):
+def _fork_the_supervisor(command, *, env, stdin, stdout, stderr, pass_fds, start_new_session):
     if child := os.fork():
         return psutil.Process(child)
     gc.freeze()  # the controller's objects must not close descriptors that now mean something else
@@ -70,10 +70,10 @@ def _fork_the_warden(command, *, env, stdin, stdout, stderr, pass_fds, start_new
     _close_files(keep=pass_fds)
     os.environ.update(env)
     os.execvp = _execute
-    _run_and_exit(warden.main, *command[command.index("-c") + 3 :])
+    _run_and_exit(supervisor.main, *command[command.index("-c") + 3 :])
 
 
 def main(folder, arguments):
     os.chdir(folder)
-    launcher.subprocess = SimpleNamespace(Popen=_fork_the_warden, STDOUT=None)
+    launcher.subprocess = SimpleNamespace(Popen=_fork_the_supervisor, STDOUT=None)
     return repro.cli.main(arguments)

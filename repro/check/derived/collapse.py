@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import errno
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ... import catalogue, explain
 from ...catalogue import Bug
-from ...core.events.process import Error
 from ...core.outcome import Ending, Failure, Verdict
 from ...launch.blame import Casualty, Fall, cause_first
 from ...launch.supervisor import Stop
 from ..evidence import Evidence, derived
 from ..watched import Rank, WatchedJob
+from . import hindrance
+from .hindrance import Hindrance
 from .standoff import standoff
 
-# What the overlay answers where it cannot take a write.
-_REFUSED = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
+_NO_HEADWAY = (Stop.STALLED, Stop.TIMED_OUT)
 
 
 class Downfall(Enum):
@@ -33,10 +32,11 @@ class Downfall(Enum):
 
 @dataclass(frozen=True)
 class Collapse:
-    """``first`` is the rank that fell first, if any fell."""
+    """``first`` is the rank that fell first, if any fell. A ``hindrance`` says how the sandbox brought the job down."""
 
     how: Downfall
     first: Rank | None = None
+    hindrance: Hindrance | None = None
 
 
 def casualty(rank: Rank) -> Casualty | None:
@@ -63,23 +63,10 @@ def _is_a_hang(bug: Bug) -> bool:
 
 def _ended_by_refusal(job: WatchedJob) -> bool:
     """Whether all that went wrong follows from a write that could not be redirected."""
-    if not job.refusal:
+    write = job.refusals.write
+    if not write:
         return False
-    refused = job.refusal.time
-    was_an_error, died = any(error.time == refused for error in job.errors), False
-    for rank in job.ranks:
-        if rank.error and rank.error.time < refused:
-            return False
-        was_an_error = was_an_error or (rank.error is not None and rank.error.time == refused)
-        died = died or bool(rank.died)
-    # If the refusal was an error, the launcher has killed the other ranks for it.
-    return was_an_error or not died
-
-
-def _refused_by_overlay(error: Error | None, job: WatchedJob) -> bool:
-    if not error or not job.protection.overlay:
-        return False
-    return error.errno in _REFUSED or "Read-only file system" in error.message
+    return not any(rank.died or (rank.error and rank.error.time < write.time) for rank in job.ranks)
 
 
 def _stalled(job: WatchedJob) -> bool:
@@ -99,15 +86,14 @@ def _first_of_each_fall(job: WatchedJob) -> dict[Fall, Rank]:
     return firsts
 
 
-@derived
-def collapse(evidence: Evidence) -> Collapse | None:
+def _as_it_looks(evidence: Evidence) -> Collapse | None:
     job = evidence.job
     if _ended_by_refusal(job):
         return None
     falls = _first_of_each_fall(job)
     fall, first = next(iter(falls.items()), (None, None))
     if first and fall is Fall.ON_ITS_OWN:
-        return Collapse(Downfall.SANDBOX_REFUSED if _refused_by_overlay(first.error, job) else Downfall.RAISED, first)
+        return Collapse(Downfall.RAISED, first)
     if Fall.VANISHED not in falls and any(rank.status.parked for rank in job.ranks):
         return None  # any wait is for a rank that we stopped
     if fall is Fall.GAVE_UP or _stalled(job):
@@ -118,6 +104,18 @@ def collapse(evidence: Evidence) -> Collapse | None:
         aborted = any(map(_is_a_hang, bugs_in_output(evidence)))  # by gloo's check of sizes, or NCCL's watchdog
         return Collapse(Downfall.ABORTED if aborted else Downfall.DIED, first)
     return Collapse(Downfall.DISCONNECTED, first) if first else None
+
+
+@derived
+def collapse(evidence: Evidence) -> Collapse | None:
+    job, end = evidence.job, _as_it_looks(evidence)
+    if end and end.how is Downfall.RAISED and end.first and end.first.error:
+        found = hindrance.behind_error(job, end.first.error, end.first.status.advanced)
+    elif end and end.how is Downfall.ABORTED:
+        found = None
+    else:
+        found = hindrance.behind_silence(job) if end or job.status or job.stop in _NO_HEADWAY else None
+    return Collapse(Downfall.SANDBOX_REFUSED, hindrance=found) if found else end
 
 
 def _failure(rank: Rank, blamed: bool) -> Failure:

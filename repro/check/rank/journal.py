@@ -29,6 +29,7 @@ PULSE_SECONDS = 0.25  # often enough to know where a killed rank was, and too se
 LOCK = "controller.lock"
 _LONGEST_MESSAGE = 8000  # DDP's longest errors fit, and a printed tensor does not flood the report
 _LONGEST_TROUBLE = 300  # it is quoted within one sentence
+_MOST_CAUSES = 10  # a chain can be a circle
 
 
 def _place(walk: Iterable[tuple[FrameType, int]]) -> Place:
@@ -40,12 +41,25 @@ def _place(walk: Iterable[tuple[FrameType, int]]) -> Place:
     return Place(tuple(kept), places.choose((frame.file, frame.line) for frame in reversed(kept)))
 
 
+def _causes(error: BaseException) -> str:
+    """Libraries wrap the error of a socket in several of their own."""
+    lines = []
+    for _ in range(_MOST_CAUSES):
+        cause = error.__cause__ or error.__context__
+        if cause is None:
+            break
+        lines.append(f"{type(cause).__name__}: {cause}"[:_LONGEST_TROUBLE])
+        error = cause
+    return "\n".join(lines)
+
+
 def _describe(error: BaseException, when: float) -> Error:
     walk = list(traceback.walk_tb(error.__traceback__))
     callers = list(traceback.walk_stack(walk[0][0].f_back))[::-1] if walk and walk[0][0].f_back else []
     number = getattr(error, "errno", None)
     number = int(number) if isinstance(number, int) else None
-    return Error(type(error).__name__, str(str(error)[:_LONGEST_MESSAGE]), _place(callers + walk), when, number)
+    message = str(str(error)[:_LONGEST_MESSAGE])
+    return Error(type(error).__name__, message, _place(callers + walk), when, number, _causes(error))
 
 
 class RankJournal:
@@ -53,7 +67,6 @@ class RankJournal:
         self.folder = Path(folder)
         self.trace: Any = None
         self._status: dict[str, Any] = {"progress": 0}  # Status's fields; several threads update them
-        self.on_error: Callable[[BaseException, float], None] = lambda error, when: None
         self.on_finish: Callable[[], None] = lambda: None
         self._owner = 0
         self._ahead = 0
@@ -92,7 +105,7 @@ class RankJournal:
 
     def advance(self, **status: Any) -> None:
         """Note progress, and any fields of ``Status`` that it changes."""
-        self._status.update(status, progress=self._status["progress"] + 1)
+        self._status.update(status, progress=self._status["progress"] + 1, advanced=time.time())
 
     @contextlib.contextmanager
     def watching(self, subject: str) -> Iterator[None]:
@@ -136,7 +149,7 @@ class RankJournal:
         except FileNotFoundError:
             return False
         except OSError as error:
-            return error.errno != errno.ENOSYS or os.path.exists("/")  # with the warden dead, every file call fails
+            return error.errno != errno.ENOSYS or os.path.exists("/")  # with the supervisor dead, file calls fail
         return False
 
     def park(self) -> None:
@@ -158,8 +171,6 @@ class RankJournal:
         first = getattr(error, "_ddp_repro_time", time.time())
         with contextlib.suppress(Exception):
             error._ddp_repro_time = first  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception):
-            self.on_error(error, first)
         self._replace("end", End(Status(**self._status), final, _describe(error, first)))
         self._ended = os.getpid() if final else 0
 

@@ -43,12 +43,12 @@ def start() -> None:
     if first_run:
         variables.make_a_world_of_one()
     if folder:
-        from . import shield
+        from . import sandbox_hooks
         from .journal import RankJournal
 
+        sandbox_hooks.install(folder)
         journal = RankJournal(folder)
         journal.catch_endings()
-        shield.install(journal)
 
     def arm() -> None:
         if rehearsal.wanted():

@@ -22,7 +22,7 @@ from .handover import Handover
 from .joins import Joins
 from .journal import RankJournal
 from .loaders import Loaders
-from .meeting import Meeting
+from .rendezvous import Rendezvous
 from .shards import Shards
 from .sketch import Sketchbook, is_coarse, sketch
 from .ties import Ties
@@ -49,7 +49,6 @@ class Watcher(Recorder):
         self._ties = Ties(journal)
         self._updates = Updates(journal, self._census.gradients)
         self._backwards = Backwards(journal, self._census, self._forwards, self._collectives, self._updates)
-        self._meeting = Meeting(journal.folder)
         self._handover = Handover(journal, self)
         self._fed: set[str] = set()  # the parameters that have had a gradient
         self._steps_alone = 0
@@ -64,6 +63,7 @@ class Watcher(Recorder):
         for part in (self._wrapping, self._backwards, self._loaders, self._forwards, self._collectives, self._updates):
             part.install(self.patches)
         self._ties.install(self.patches)
+        self.patches.around(dist.distributed_c10d, "_new_process_group_helper", Rendezvous(self._journal).form_group)
         Joins(self._journal).install(self.patches)
 
     def store(self, tensor: Any) -> Stored:
@@ -82,7 +82,6 @@ class Watcher(Recorder):
         with self._journal.watching("shards"):
             self._shards.stepped(optimizer)
         self._journal.advance(steps=self.trace.steps)
-        self._meeting.look_for_invitation()
         self._collectives.expire()
         self._buffers.expire()
         following = self.trace.steps < _FOLLOWED_STEPS
@@ -96,7 +95,6 @@ class Watcher(Recorder):
 
     def _joined(self) -> None:
         self.trace = self._journal.trace
-        self._meeting.begin()
 
     def _starved(self, step: Step) -> dict[int, str]:
         """The names, by id, of the step's parameters that have had no gradient so far."""

@@ -11,7 +11,8 @@ from ...core.text import some
 from ...core.trace import Trace
 from ...launch.supervisor import Stop
 from ..derived.agreement import agreement
-from ..derived.collapse import Downfall, collapse, failures
+from ..derived.collapse import collapse, failures
+from ..derived.hindrance import Hindrance
 from ..derived.parallelism import obstacle
 from ..evidence import Evidence
 from ..finding import Doubt, Gap, Limit
@@ -19,6 +20,18 @@ from ..rule import Found, Needs, Topic, rule
 
 # gloo's threads do this now and then as Python shuts down, after all the training.
 _ABORT_AT_EXIT = "terminate called without an active exception"
+_MOST_HOSTS = 5
+
+
+def _hindrance(evidence: Evidence) -> Hindrance | None:
+    end = collapse(evidence)
+    return end.hindrance if end else None
+
+
+@rule(Topic.RUN, Needs.A_RANK)
+def sandbox_refused(evidence: Evidence) -> Iterator[Found]:
+    if hindrance := _hindrance(evidence):
+        yield Gap(hindrance.text, hindrance.doubt)
 
 
 @rule(Topic.RUN, Needs.A_RANK)
@@ -29,7 +42,7 @@ def watching_failed(evidence: Evidence) -> Iterator[Found]:
 
 
 def _why_steps_prove_nothing(evidence: Evidence) -> str:
-    refusal = evidence.job.refusal
+    refusal = evidence.job.refusals.write
     counts = [len(trace.steps) for trace in evidence.traces]
     if refusal and not evidence.steps:
         return refusal.explanation
@@ -41,7 +54,8 @@ def _why_steps_prove_nothing(evidence: Evidence) -> str:
     for windows in zip(*evidence.steps):
         together.append(Trace(tuple(window.step for window in windows)))
     reason = parity.proves_nothing(together, minimum_steps=1)
-    if not reason and len(set(counts)) > 1 and not evidence.of(OutOfInputs) and not refusal:
+    was_cut_short = refusal or _hindrance(evidence)
+    if not reason and len(set(counts)) > 1 and not evidence.of(OutOfInputs) and not was_cut_short:
         return f"the ranks took different numbers of optimizer steps ({', '.join(map(str, counts))})"
     return reason
 
@@ -66,16 +80,18 @@ def ranks_elsewhere(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.RUN, Needs.A_RANK)
 def ended_without_a_cause(evidence: Evidence) -> Iterator[Found]:
     job = evidence.job
-    if failures(evidence):
+    if collapse(evidence):
         return
     if job.stop is Stop.TIMED_OUT:
         yield Gap(
             f"no optimizer step came for {job.timeout:g} s. If the script needs longer, raise --timeout",
             Doubt.ENDED_EARLY,
         )
+    elif job.stop is Stop.STALLED:
+        yield Gap("the job stood still. If the script needs longer, raise --timeout", Doubt.ENDED_EARLY)
     elif job.stop is Stop.FAILED and any(rank.died for rank in job.ranks):
         yield Gap("a rank's process vanished", Doubt.ENDED_EARLY)
-    elif job.status and not job.refusal and not (_ABORT_AT_EXIT in job.output and job.finished):
+    elif job.status and not job.refusals.write and not (_ABORT_AT_EXIT in job.output and job.finished):
         yield Gap(f"the command exited with status {job.status}, although no rank was seen to fail", Doubt.ENDED_EARLY)
 
 
@@ -91,17 +107,17 @@ def not_data_parallel(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.RUN, Needs.A_RANK)
 def later_steps(evidence: Evidence) -> Iterator[Found]:
     job, rest = evidence.job, f"everything after optimizer step {len(evidence.steps) + len(evidence.overtime)}"
-    if job.refusal:
-        yield Limit(f"{rest}: {job.refusal.explanation}")
+    if job.refusals.write:
+        yield Limit(f"{rest}: {job.refusals.write.explanation}")
     elif not job.finished:
         yield Limit(rest)
 
 
 @rule(Topic.SCOPE, Needs.A_RANK)
-def sandbox_refused(evidence: Evidence) -> Iterator[Found]:
-    end = collapse(evidence)
-    if end and end.how is Downfall.SANDBOX_REFUSED and end.first and end.first.error:
-        yield Gap(f"the rest of the run: the sandbox refused a write ({end.first.error.text})", Doubt.ENDED_EARLY)
+def went_on_without_a_server(evidence: Evidence) -> Iterator[Found]:
+    hosts = list(dict.fromkeys(connection.host for connection in evidence.job.refusals.connections))
+    if hosts and not _hindrance(evidence):
+        yield Limit(f"what the job does when it reaches {some(hosts, _MOST_HOSTS)}, which takes --network")
 
 
 @rule(Topic.SCOPE)
@@ -122,5 +138,3 @@ def never_checked(evidence: Evidence) -> Iterator[Found]:
         "choices that look the same on purpose: a constant factor on the loss or the learning rate, and a loss or "
         "layer that compares the samples of one rank's batch"
     )
-    if evidence.job.protection.weakness:
-        yield Limit(evidence.job.protection.weakness)

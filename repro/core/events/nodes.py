@@ -7,13 +7,15 @@ from typing import Mapping
 
 from . import Event
 from .process import End, Pulse
+from .sandbox import Refusals
 
 
 @dataclass(frozen=True)
 class NodeState(Event):
-    """At one look. ``ranks`` are all that have joined, and ``running`` has the pulses of those that have not ended.
+    """At one look. ``ranks`` are all that have arrived, and ``running`` has the pulses of those that have not ended.
 
-    ``status`` is the command's exit status, if it has one.
+    ``status`` is the command's exit status, if it has one. ``refused``: the sandbox has ended the job. ``cut_off``: it
+    has refused a connection, and no rank has got anywhere since. ``listeners`` are the job's addresses and ports.
     """
 
     ranks: tuple[int, ...]
@@ -26,6 +28,16 @@ class NodeState(Event):
     status: int | None
     processor_seconds: float
     processes: int
+    cut_off: bool = False
+    listeners: frozenset[tuple[str, int]] = frozenset()
+
+
+@dataclass(frozen=True)
+class Listeners(Event):
+    """Once every rank is under one of these many ``check`` commands: the addresses and ports of the whole job."""
+
+    nodes: int
+    at: frozenset[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -37,17 +49,14 @@ class WatchEnded(Event):
 
 @dataclass(frozen=True)
 class LastLook(Event):
-    """Before any rank is killed: by process id, the latest that each has written, and when it vanished.
-
-    ``refusal`` has the fields of the first write that could not be redirected.
-    """
+    """Before any rank is killed: by process id, the latest that each has written, and when it vanished."""
 
     pulses: Mapping[int, Pulse]
     ends: Mapping[int, End]
     gone: Mapping[int, float]
     status: int | None
     output: str
-    refusal: tuple[str, str, float] | None
+    refusals: Refusals
 
 
 @dataclass(frozen=True)

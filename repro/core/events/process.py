@@ -56,6 +56,8 @@ class Status:
 
     ``training`` describes DDP's last forward. ``rebroadcast`` says that DDP overwrote the buffers between its last
     two forwards, before any backward.
+
+    ``advanced`` is when ``progress`` last grew. ``arrival`` is set once it waits to form its process group.
     """
 
     progress: int = 0
@@ -67,15 +69,20 @@ class Status:
     device: str = ""
     parked: bool = False
     ahead: bool = False
+    advanced: float = 0.0
+    arrival: Membership | None = None
 
 
 @dataclass(frozen=True)
 class Error:
+    """``causes`` are the errors that led to it, one on each line."""
+
     type: str
     message: str
     place: Place
     time: float
     errno: int | None = None
+    causes: str = ""
 
     @property
     def text(self) -> str:

@@ -1,5 +1,7 @@
 """--strict and --allow change the exit status, and never the verdict or what is shown."""
 
+import dataclasses
+
 import pytest
 
 from repro import catalogue
@@ -7,6 +9,7 @@ from repro.check.acceptance import Acceptance
 from repro.check.finding import Check, Doubt, Finding, Gap, Judgement
 from repro.check.progress import StepReporter
 from repro.core.errors import BadInput
+from repro.core.events.nodes import NodeState
 from repro.core.events.process import Place, Pulse, Status
 from repro.core.outcome import Verdict
 from repro.report import check_json, check_text, html
@@ -65,9 +68,11 @@ def test_no_gap_has_the_id_of_a_bug():
 def test_progress_names_the_first_and_last_steps_and_a_long_wait():
     lines = []
     reporter = StepReporter(lines.append, 4)
-    reporter.update([], 21)
+    idle = NodeState((), 0, (), 0, False, False, False, None, 0.0, 0)
+    reporter.update(idle, 21)
     for steps, seconds in [(0, 22), (1, 23), (2, 24), (2, 27), (2, 48), (4, 49), (4, 50)]:
-        reporter.update([Pulse(Status(steps=steps), Place(location="train.py:7"))], seconds)
+        running = (Pulse(Status(steps=steps), Place(location="train.py:7")),)
+        reporter.update(dataclasses.replace(idle, running=running), seconds)
     assert lines == [
         "waiting for the ranks to start (21 s)",
         "optimizer step 1 of 4 (23 s)",

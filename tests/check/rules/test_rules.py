@@ -29,7 +29,6 @@ from staging import (
 from repro.check import rulebook
 from repro.check.evidence import Evidence
 from repro.check.finding import Check
-from repro.check.isolation.protection import Protection
 from repro.check.judge import judge
 from repro.core.events.backward import Caller, CutOff, Expecting, GradientDropped, LossReading
 from repro.core.events.model import BufferInLoss, BuffersChanged, CommHookRegistered, WeightsLoaded
@@ -45,6 +44,7 @@ from repro.core.events.reference import (
     SteppedAlone,
     Summed,
 )
+from repro.core.events.sandbox import Refusals, RefusedConnection
 from repro.core.events.updates import Clipped, SchedulerStepped
 from repro.launch.supervisor import Stop
 from repro.report import check_text
@@ -159,6 +159,7 @@ LOCAL_SGD = run(lambda rank: [backward(rank, after=OWN[rank]), step(OWN[rank])])
 HOOKED = run(lambda rank: [CommHookRegistered(None), backward(rank, after=OWN[rank]), step(OWN[rank], after=OWN[rank])])
 SHARDED = run(epoch)
 BARRIER = waiting_in("barrier", backwards=1)
+BUCKET = Refusals(connections=(RefusedConnection("curl", "bucket.example", 1.0),))
 READ_ONLY = (raised("Read-only file system", errno=errno.EROFS), LOST)
 
 
@@ -210,9 +211,10 @@ CASES = [
     Case(
         "sandbox_refused",
         "refused a write",
-        run(ends=READ_ONLY, protection=Protection(overlay=True)),
+        run(ends=READ_ONLY, overlay=True),
         run(ends=READ_ONLY),
     ),
+    Case("went_on_without_a_server", "reaches bucket.example, which takes --network", run(refusals=BUCKET)),
     Case("left_out_of_comparisons", "told to ignore", run(wrap=dataclasses.replace(WRAP, ignored=("b",)))),
     Case("training_not_finite", "not-finite", run(lambda rank: [backward(rank), step((math.nan, 0, 0))])),
     Case("local_sgd", "local SGD", LOCAL_SGD, apart()),

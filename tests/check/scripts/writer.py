@@ -36,6 +36,11 @@ if torch.distributed.get_rank() == 0:
     io.FileIO(folder / "notes.txt", "w").close()
     assert (folder / "notes.txt").stat().st_size == 0
     numpy.memmap(folder / "table.bin", mode="r+")[:] = 0
+    torch.from_file(str(folder / "mapped.bin"), shared=True, size=8, dtype=torch.uint8).zero_()
+    assert (folder / "mapped.bin").read_bytes() == bytes(8)
+    os.makedirs("linking")
+    os.symlink("../train.log", "linking/log")
+    shutil.copytree("linking", "linking too", symlinks=True)
     if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
         torch.jit.save(torch.jit.trace(torch.nn.Tanh(), torch.ones(1)), folder / "traced.pt")
         assert torch.jit.load(folder / "traced.pt")(torch.zeros(1)) == 0
@@ -71,11 +76,10 @@ if torch.distributed.get_rank() == 0:
     assert [path.name for path in (folder / "old").iterdir()] == ["train.log"]
     with tempfile.NamedTemporaryFile(dir=folder) as draft:
         draft.write(b"draft")
-    if "--programs" in sys.argv:
-        subprocess.run("echo made > here; ls deeper", shell=True, check=True, cwd="new")
-        assert Path("new/here").read_text() == "made\n"
-        subprocess.run(f"echo lost > train.log; rm -r '{folder}'/*", shell=True, check=True)
-        assert list(folder.iterdir()) == []
+    subprocess.run("echo made > here; ls deeper", shell=True, check=True, cwd="new")
+    assert Path("new/here").read_text() == "made\n"
+    subprocess.run(f"echo lost > train.log; rm -r '{folder}'/*", shell=True, check=True)
+    assert list(folder.iterdir()) == []
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 while True:
     optimizer.zero_grad()

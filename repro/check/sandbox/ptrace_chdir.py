@@ -1,4 +1,4 @@
-"""Takes a process into a folder of the shadow, which nobody else can do for it.
+"""Takes a process into a folder of the copy-on-write layer, which nobody else can do for it.
 
 The process waits in ``chdir``. It is given the open folder, stopped on its way out of the call, and sent back to the
 same instruction with the registers of ``fchdir``.
@@ -38,7 +38,7 @@ def enter(request: Notification, folder: str) -> bool:
         os.close(handle)
     kernel.syscall(_PTRACE, _INTERRUPT, request.thread, 0, 0)
     request.answer(0)
-    # An exit is left for the warden to collect.
+    # An exit is left for the supervisor to collect.
     stop = os.waitid(os.P_PID, request.thread, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _THREADS_TOO)
     if stop and stop.si_code == os.CLD_TRAPPED:
         _call_again(request.thread, descriptor)

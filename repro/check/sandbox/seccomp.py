@@ -1,4 +1,4 @@
-"""Has the kernel hold a job's file calls until the warden answers them. Needs Linux 5.9 and no privilege."""
+"""Has the kernel hold a job's file and socket calls until the supervisor answers them. Needs no privilege."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..rank.shadow import WRITING
 from . import kernel, syscalls
+from .copy_on_write import WRITING
 from .syscalls import Effect, Syscall
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -26,6 +26,11 @@ _REQUEST = struct.Struct("QIIiIQ6q")
 _CONTINUE = 1
 _EMPTY_PATH = 0x1000
 _PATH_MAX = 4096
+_LENGTH_OF_ADDRESS = 5  # among the arguments of sendto; 0 for a socket that is connected
+UNAVAILABLE = (
+    "seccomp cannot hold a job's system calls, which takes Linux 5.9 on x86-64 or ARM64, and no other program that "
+    "holds them already"
+)
 
 _Instruction = tuple[int, int, int, int]
 
@@ -51,9 +56,20 @@ def _rule(call: Syscall, reads_too: bool) -> list[_Instruction]:
     return [_returns(_NOTIFY)]
 
 
+def _for_32_bits() -> list[_Instruction]:
+    program = [(_LOAD, 0, 0, _NUMBER)]
+    for number in syscalls.SOCKET_IN_32_BITS:
+        program += [(_IF_EQUAL, 0, 1, number), _returns(_FAIL | errno.EACCES)]
+    return [*program, _returns(_ALLOW)]
+
+
 def _program(reads_too: bool) -> list[_Instruction]:
-    program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, syscalls.ARCHITECTURE), _returns(_ALLOW)]
+    foreign = _for_32_bits()
+    program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, len(foreign), 0, syscalls.ARCHITECTURE), *foreign]
     program.append((_LOAD, 0, 0, _NUMBER))
+    for number, name in syscalls.OF_SOCKETS.items():
+        rule = _by_bits(_LENGTH_OF_ADDRESS, 0xFFFFFFFF, _NOTIFY, _ALLOW) if name == "sendto" else [_returns(_NOTIFY)]
+        program += [(_IF_EQUAL, 0, len(rule), number), *rule]
     for number in syscalls.TOO_NEW:
         program += [(_IF_EQUAL, 0, 1, number), _returns(_FAIL | errno.ENOSYS)]
     for number, call in syscalls.BY_NUMBER.items():
@@ -79,7 +95,7 @@ def listen(program: list[_Instruction]) -> int:
 
 
 def hold_calls(reads_too: bool) -> int:
-    """From now on the file calls of this process and its children wait for whoever has the returned descriptor."""
+    """From now on the calls of this thread and its children wait for whoever has the returned descriptor."""
     return listen(_program(reads_too))
 
 
@@ -121,6 +137,10 @@ class Notification:
     thread: int
     number: int
     values: tuple[int, ...]
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(os.path.realpath(f"/proc/{self.thread}/exe"))
 
     @contextlib.contextmanager
     def _memory(self, flags: int) -> Iterator[int]:

@@ -8,8 +8,8 @@ import socket
 import struct
 from typing import Any
 
-from ..rank.shadow import WRITING
 from . import kernel, syscalls
+from .copy_on_write import WRITING
 from .seccomp import Notification
 from .syscalls import Effect
 
@@ -39,10 +39,6 @@ class FileCall:
         if self.kind.effect is Effect.OPEN:
             return bool(self.flags & WRITING)
         return self.kind.effect not in syscalls.ONLY_READING
-
-    @property
-    def program(self) -> str:
-        return os.path.basename(os.path.realpath(f"/proc/{self.request.thread}/exe"))
 
     @property
     def sees_our_mounts(self) -> bool:

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..rank import refusals
 from ..rank.journal import LOCK
-from ..rank.shadow import COPIES, SHARED_MEMORY
+from ..rank.sandbox_hooks import COPIES
 
 _PREFIX = "ddp-"  # short, because sockets are made in it
 # Compilers and drivers fill these, and run or load what they wrote.
@@ -58,12 +57,6 @@ def _remove_abandoned(home: Path) -> None:
                     _remove(folder)
 
 
-def folders_in_shared_memory() -> list[str]:
-    if not os.path.isdir(SHARED_MEMORY):
-        return []
-    return [entry.path for entry in os.scandir(SHARED_MEMORY) if entry.is_dir(follow_symlinks=False)]
-
-
 @contextlib.contextmanager
 def create() -> Iterator[Scratch]:
     home = Path(tempfile.gettempdir()).resolve()
@@ -73,7 +66,6 @@ def create() -> Iterator[Scratch]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
             lock.write(_signature(folder))
-            (folder / refusals.FOLDER).mkdir()
             (folder / COPIES).mkdir()
             yield Scratch(folder, lock.fileno())
         finally:
@@ -81,9 +73,7 @@ def create() -> Iterator[Scratch]:
 
 
 def stand_ins(folder: str) -> dict[str, str]:
-    """Prepares for a job with no overlay. Returns the variables that give it real folders for what needs one."""
-    for kept in folders_in_shared_memory():
-        os.makedirs(os.path.join(folder, COPIES + kept))
+    """Returns the variables that give a job real folders for what needs one, where no overlay takes its writes."""
     temporary, usual = os.path.join(folder, "tmp"), os.environ.get("TMPDIR", "")
     os.mkdir(temporary)
     with contextlib.suppress(OSError):

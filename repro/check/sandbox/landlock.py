@@ -1,8 +1,8 @@
 """Has the kernel refuse every write outside some folders, for this process and all that it starts.
 
 Landlock does not cover a file's mode, owner, times or extended attributes. Before its version 3 it does not cover
-truncation, and version 1 refuses every rename and link across folders, with EXDEV. The interception makes up for the
-first two, and ``shadow.py`` copies where it cannot rename.
+truncation, and version 1 refuses every rename and link across folders, with EXDEV. ``files.py`` makes up for the
+first two, and ``copy_on_write.py`` copies where it cannot rename.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""Answers a job's file calls, from any language or program, so that it sees the shadow.
+"""Answers a job's file calls, from any language or program, so that it sees the copy-on-write layer.
 
-A call that does not touch the shadow goes on to the kernel. One that does is carried out here, on the copy. One that
+A call that does not touch a copy goes on to the kernel. One that does is carried out here, on the copy. One that
 cannot be is left waiting: the job gets no error to crash on or to ignore, and the controller ends it there.
 """
 
@@ -11,14 +11,14 @@ import errno
 import os
 import stat
 import struct
-import time
 from pathlib import Path
 
-from ..rank import refusals
-from ..rank.shadow import Shadow, Spot, failure
-from . import kernel, overlay, steering
-from .call import FileCall
+from . import kernel, overlay, ptrace_chdir, refusals
+from .copy_on_write import CopyOnWrite, Spot, failure
+from .file_call import FileCall
+from .overlay import Overlay
 from .seccomp import Notification
+from .shared_memory import SharedMemory
 from .syscalls import Effect
 
 _REMOVE_FOLDER, _NO_REPLACE = 0x200, 1
@@ -60,13 +60,12 @@ def _make_handler_restart_calls(call: FileCall) -> None:
             call.request.write(handler + _HANDLER_FLAGS, struct.pack("Q", flags | _RESTART))
 
 
-class Interception:
-    """Under an overlay the folders that it ``covered`` need no shadow, and a write to any other ends the job."""
+class Files:
+    """What an overlay covers needs no copy from the ``layer``, and a write to anything else ends the job."""
 
-    def __init__(self, scratch: str, covered: list[str]) -> None:
-        self._scratch, self._redirects = scratch, not covered
-        self._covered = covered
-        self._shadow = Shadow(scratch)
+    def __init__(self, scratch: str, layer: CopyOnWrite, mounted: Overlay | None, memory: SharedMemory) -> None:
+        self._scratch, self._layer, self._overlay, self._memory = scratch, layer, mounted, memory
+        self._redirects = not mounted
         self._listings: dict[tuple[int, str], dict[int, list[bytes]]] = {}
 
     def serve(self, request: Notification) -> None:
@@ -80,7 +79,7 @@ class Interception:
         except _Answered:
             pass
         except _Unredirectable as action:
-            refusals.record(self._scratch, call.program, str(action), time.time())
+            refusals.record_write(self._scratch, request.program, str(action))
         except OSError as error:
             if self._redirects:
                 request.answer(0, error.errno or errno.EIO)
@@ -96,7 +95,7 @@ class Interception:
             return self._current_folder(call)
         if not self._redirects and not call.sees_our_mounts:  # its mounts are made from ours, and hold as well
             return None
-        spots = [self._shadow.locate(path, follow, call.request.thread) for path, follow in paths]
+        spots = [self._layer.locate(path, follow, call.request.thread) for path, follow in paths]
         if not spots:
             return None
         effect, spot = call.kind.effect, spots[-1]
@@ -107,11 +106,15 @@ class Interception:
         if effect is Effect.ENTER:
             self._require_reachable(call, paths[0][0], spot)
             return None
-        if not self._redirects:
+        if call.writes and not spot.mode:
+            self._memory.note_new(spot.path)
+        if call.writes and stat.S_ISBLK(spot.mode):
+            raise _Unredirectable(f"{_VERBS[effect]} the disk {spot.path}")
+        if self._overlay:
             for each in reversed(spots):
-                self._require_overlay(call, each)
+                self._require_overlay(call, each, self._overlay)
             return None
-        harmless = not call.writes or all(self._shadow.is_free(each.path) for each in spots)
+        harmless = not call.writes or all(self._layer.is_free(each.path) for each in spots)
         if harmless and not any(each.diverted for each in spots):
             return None
         if effect is Effect.OPEN:
@@ -119,20 +122,20 @@ class Interception:
         if effect is Effect.INSPECT:
             return call.repeat(spot.actual)
         if effect is Effect.CHANGE:
-            return call.repeat(self._shadow.to_change(spot))
+            return call.repeat(self._layer.to_change(spot))
         if effect is Effect.CREATE:
             return self._create(call, spot)
         if effect is Effect.LINK:
-            return call.repeat(self._shadow.to_change(spots[0]), self._shadow.to_create(spot))
+            return call.repeat(self._layer.to_change(spots[0]), self._layer.to_create(spot))
         if effect is Effect.REMOVE:
-            self._shadow.remove(spot, call.kind.name == "rmdir" or bool(call.value("at") & _REMOVE_FOLDER))
+            self._layer.remove(spot, call.kind.name == "rmdir" or bool(call.value("at") & _REMOVE_FOLDER))
             return 0
         if effect is Effect.RENAME:
             return self._rename(call, spots[0], spot)
-        self._shadow.to_create(spot)  # fails as the kernel would
+        self._layer.to_create(spot)  # fails as the kernel would
         raise _Unredirectable(f"{_VERBS[effect]} {spot.path}")
 
-    def _require_overlay(self, call: FileCall, spot: Spot) -> None:
+    def _require_overlay(self, call: FileCall, spot: Spot, mounted: Overlay) -> None:
         """Lets through what fails without us too, as the mkdir of a folder that exists does."""
         effect = call.kind.effect
         if spot.mode and effect in (Effect.CREATE, Effect.SPECIAL):
@@ -141,18 +144,21 @@ class Interception:
             return
         if not spot.mode and effect is Effect.OPEN and not call.flags & os.O_CREAT:
             return
+        if effect in (Effect.REMOVE, Effect.RENAME) and spot.path in self._memory.kept:
+            call.request.answer(0, errno.EBUSY)  # as the kernel does for all but a link, on which nothing is mounted
+            raise _Answered
         changed = spot.path if spot.mode and effect in (Effect.OPEN, Effect.CHANGE) else os.path.dirname(spot.path)
         if spot.path.startswith(self._scratch + "/") or stat.S_ISFIFO(spot.mode) or stat.S_ISCHR(spot.mode):
             return
-        if not os.statvfs(changed).f_flag & os.ST_RDONLY and not overlay.cannot_copy(changed, self._covered):
+        if not os.statvfs(changed).f_flag & os.ST_RDONLY and not mounted.cannot_copy(changed):
             return
         if kernel.forbids_writing(changed):  # the kernel would blame our read-only mount instead
             call.request.answer(0, errno.EACCES)
             raise _Answered
-        raise _Unredirectable(f"{_VERBS[effect]} {spot.path}")
+        raise _Unredirectable(f"{_VERBS[effect]} {spot.path}{overlay.beside_a_mount(os.path.dirname(spot.path))}")
 
     def _open(self, call: FileCall, spot: Spot) -> int:
-        actual = self._shadow.to_open(spot, call.flags)
+        actual = self._layer.to_open(spot, call.flags)
         if stat.S_ISFIFO(spot.mode):  # opening one waits for the other end, and the whole job would wait with us
             raise _Unredirectable(f"open the pipe {spot.path}")
         descriptor = os.open(actual, call.flags & ~os.O_PATH, call.value("_") & 0o7777)  # O_PATH cannot be handed over
@@ -162,9 +168,9 @@ class Interception:
             os.close(descriptor)
 
     def _create(self, call: FileCall, spot: Spot) -> int:
-        if stat.S_ISDIR(spot.mode) and spot.actual != spot.path and call.program == "mkdir":
+        if stat.S_ISDIR(spot.mode) and spot.actual != spot.path and call.request.program == "mkdir":
             return 0  # `mkdir -p` enters a folder that it has made by descriptor, but one that it has found by name
-        return call.repeat(self._shadow.to_create(spot))
+        return call.repeat(self._layer.to_create(spot))
 
     def _rename(self, call: FileCall, source: Spot, target: Spot) -> int:
         how = call.value("how") & 0xFFFFFFFF
@@ -172,7 +178,7 @@ class Interception:
             raise failure(errno.EINVAL, target.path)  # as on a file system that cannot exchange two files
         if how and target.mode:
             raise failure(errno.EEXIST, target.path)
-        self._shadow.rename(source, target)
+        self._layer.rename(source, target)
         return 0
 
     def _require_reachable(self, call: FileCall, path: str, spot: Spot) -> None:
@@ -182,7 +188,7 @@ class Interception:
             raise failure(errno.ENOENT, spot.path)
         if os.path.realpath(path) == spot.actual:
             return
-        if call.kind.name == "chdir" and steering.enter(call.request, spot.actual):
+        if call.kind.name == "chdir" and ptrace_chdir.enter(call.request, spot.actual):
             raise _Answered
         verb = "enter" if call.kind.name == "chdir" else "run"
         raise _Unredirectable(f"{verb} {spot.path} by a path that the job itself had made")
@@ -192,7 +198,7 @@ class Interception:
             actual = os.readlink(f"/proc/{call.request.thread}/cwd")
         except PermissionError:  # it hides its memory
             return None
-        known = self._shadow.as_the_job_knows(actual)
+        known = self._layer.as_the_job_knows(actual)
         if known == actual:
             return None
         text = os.fsencode(known) + b"\0"
@@ -211,7 +217,7 @@ class Interception:
             position = Path(f"/proc/{thread}/fdinfo/{descriptor}").read_text().split()[1]
             if position != "0":  # the kernel began this listing, before the folder changed
                 return None
-            entries = self._shadow.entries(folder)
+            entries = self._layer.entries(folder)
             listings[descriptor] = [_directory_entry(name, entries[name].actual) for name in reversed(entries)]
         remaining, batch = listings[descriptor], bytearray()
         while remaining and len(batch) + len(remaining[-1]) <= call.value("size") & 0xFFFFFFFF:

@@ -11,11 +11,11 @@ import errno
 import os
 import shutil
 import stat
-import threading
+from collections.abc import Collection
 from typing import NamedTuple
 
-COPIES = "shadow"
-SHARED_MEMORY = "/dev/shm"
+from ..rank.sandbox_hooks import COPIES
+
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MOST_LINKS = 40  # the kernel's limit
@@ -55,19 +55,18 @@ def _require_write_access(path: str) -> None:
         raise failure(errno.EROFS if os.statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES, path)
 
 
-class Shadow:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+class CopyOnWrite:
+    """``kept`` are the entries of /dev/shm that are copied too. All else in the kernel's folders is written freely."""
+
+    def __init__(self, folder: str, kept: Collection[str] = ()) -> None:
+        self._folder, self._kept = folder, kept
         self._copies = os.path.join(folder, COPIES)
         self._gone = os.path.join(folder, "gone")  # has a folder named .gone for each path that was deleted
         self._free = tuple(root + "/" for root in (folder, *KERNEL_FOLDERS))
 
     def is_free(self, path: str) -> bool:
-        if path.startswith(SHARED_MEMORY + "/") and not (path + "/").startswith(self._folder + "/"):
-            # Ranks talk through new files there, but a folder from before the job is somebody's data.
-            top = path.split("/")[3]
-            if os.path.isdir(f"{self._copies}{SHARED_MEMORY}/{top}"):
-                return False
+        if "/".join(path.split("/")[:4]) in self._kept:
+            return (path + "/").startswith(self._folder + "/")
         return (path + "/").startswith(self._free)
 
     def as_the_job_knows(self, actual: str) -> str:
@@ -156,20 +155,13 @@ class Shadow:
         return copy
 
     def _copy_file(self, real: str, copy: str, keep_content: bool) -> None:
-        """Two ranks may do this at once: neither may see half a copy, or replace the one that the other has open."""
-        # Not from tempfile: imported before the redirect is in place, that would keep the real os.unlink.
-        draft = os.path.join(self._folder, f"{os.getpid()}.{threading.get_ident()}.copy")
+        """A copy that fails half way, as on a full disk, must not pass for the file."""
+        draft = os.path.join(self._folder, "draft")
         shutil.copyfile(real if keep_content else os.devnull, draft)
         found = os.stat(real)
         os.utime(draft, ns=(found.st_atime_ns, found.st_mtime_ns))
         os.chmod(draft, stat.S_IMODE(found.st_mode) | (stat.S_IWUSR if os.access(real, os.W_OK) else 0))
-        try:
-            os.link(draft, copy)
-        except FileExistsError:
-            pass
-        except OSError:  # the first Landlock allows no link across folders, and some disks none at all
-            shutil.copy2(draft, copy)
-        os.unlink(draft)
+        shutil.move(draft, copy)  # it copies where the first Landlock allows no rename across folders
 
     def to_open(self, spot: Spot, flags: int) -> str:
         """The file to open with these flags of ``os.open``."""

@@ -1,8 +1,9 @@
-"""The controller's end of the warden."""
+"""The controller's end of the sandbox's supervisor."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import select
 import socket
@@ -13,34 +14,35 @@ from pathlib import Path
 from typing import IO
 
 from ...core.errors import CannotRun
-from .protection import Protection
+from .access import Access
 from .scratch import Scratch
 
 # Python starts isolated, which keeps the job's sitecustomize out of it. Our own path then comes last, since a user's
 # repro.py may be on it.
-_WARDEN = """
+_SUPERVISOR = """
 import json, sys
 home, *path = json.loads(sys.argv[1])
 sys.path.insert(0, home)
 import repro
 sys.path[:] = sys.path[1:] + path
-from repro.check.isolation import warden
-warden.main(*sys.argv[2:])
+from repro.check.sandbox import supervisor
+supervisor.main(*sys.argv[2:])
 """
 _HOME = str(Path(__file__).parents[3])
 
 
-class IsolatedCommand:
-    """A command that is isolated and ready, and runs from ``start``. All its processes are below ``pid``."""
+class SandboxedCommand:
+    """A running command, all of whose processes are below ``pid``. ``overlay`` says whether one holds its files."""
 
     def __init__(
-        self, command: Sequence[str], scratch: Scratch, variables: Mapping[str, str], output: IO[bytes]
+        self, command: Sequence[str], scratch: Scratch, access: Access, variables: Mapping[str, str], output: IO[bytes]
     ) -> None:
         self._socket, theirs = socket.socketpair()
-        arguments = [json.dumps([_HOME, *sys.path]), str(scratch.folder), str(scratch.lock), *command]
+        allowed = json.dumps(dataclasses.astuple(access))
+        arguments = [json.dumps([_HOME, *sys.path]), str(scratch.folder), str(scratch.lock), allowed, *command]
         with theirs:
-            self._warden = subprocess.Popen(
-                [sys.executable, "-I", "-B", "-c", _WARDEN, *arguments],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-B", "-c", _SUPERVISOR, *arguments],
                 env=variables,
                 stdin=theirs.fileno(),
                 stdout=output,
@@ -49,16 +51,20 @@ class IsolatedCommand:
                 pass_fds=[scratch.lock],
                 start_new_session=True,
             )
-        self.pid = self._warden.pid
+        self.pid = self._supervisor.pid
         self._lines = self._socket.makefile("rb", buffering=0)
         self._status: int | None = None
         self._output = output
-        self.protection = Protection(*json.loads(self._read_line()))
+        news = json.loads(self._read_line())
+        if "refusal" in news:
+            self.close()
+            raise CannotRun(news["refusal"])
+        self.overlay = bool(news["overlay"])
 
     def _read_line(self) -> bytes:
         line = self._lines.readline()
         if not line:
-            status = self._warden.wait()
+            status = self._supervisor.wait()
             self._output.seek(0)
             said = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise CannotRun(
@@ -67,9 +73,6 @@ class IsolatedCommand:
             )
         return line
 
-    def start(self) -> None:
-        self._socket.sendall(b".")
-
     def poll(self) -> int | None:
         """The command's exit status, once it has one."""
         if self._status is None and select.select([self._socket], [], [], 0)[0]:
@@ -77,9 +80,9 @@ class IsolatedCommand:
         return self._status
 
     def close(self) -> None:
-        """The warden then kills the job, just as when this process dies."""
+        """The supervisor then kills the job, just as when this process dies."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._warden.wait()
+        self._supervisor.wait()
         self._lines.close()
         self._socket.close()

@@ -1,4 +1,4 @@
-"""The system calls that name a file, and what their arguments are."""
+"""The system calls that name a file or a peer, and what their arguments are."""
 
 from __future__ import annotations
 
@@ -40,8 +40,20 @@ class Syscall:
 # Each architecture's column in the table, the number by which seccomp knows it, its seccomp call and its struct stat.
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E, 317, 144), "aarch64": (1, 0xC00000B7, 277, 128)}
 _COLUMN, ARCHITECTURE, SECCOMP, _STAT_BYTES = _ARCHITECTURES.get(platform.machine(), (0, 0, 0, 0))
-# openat2, fchmodat2 and the four *xattrat are answered with ENOSYS: they are new, so their callers fall back.
-TOO_NEW = (437, 452, 463, 464, 465, 466)
+# These are answered with ENOSYS: they are new, so their callers fall back. They are io_uring_setup, whose operations
+# no filter sees, openat2, fchmodat2 and the four *xattrat.
+TOO_NEW = (425, 437, 452, 463, 464, 465, 466)
+# A 32-bit program has other numbers, so its calls are not held. It gets no socket: these are the calls that make one.
+SOCKET_IN_32_BITS = ((102, 359), (281,))[_COLUMN]
+_SOCKET_CALLS = {
+    "bind": (49, 200),
+    "listen": (50, 201),
+    "connect": (42, 203),
+    "sendto": (44, 206),
+    "sendmsg": (46, 211),
+    "sendmmsg": (307, 269),
+}
+OF_SOCKETS = {numbers[_COLUMN]: name for name, numbers in _SOCKET_CALLS.items()}
 
 _TABLE = f"""
     2    -  open          OPEN     path flags _

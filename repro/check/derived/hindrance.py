@@ -1,0 +1,113 @@
+"""Whether the sandbox, and not the script, is why a job failed or stood still. In doubt it is the sandbox."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ... import catalogue
+from ...core.events.process import Error
+from ...core.events.sandbox import RefusedConnection
+from ...core.text import shortened, some
+from ...launch.supervisor import Stop
+from ..finding import Doubt
+from ..rank.sandbox_hooks import PUT_CHECK_INSIDE
+from ..watched import WatchedJob
+
+# What the overlay answers where it cannot take a write.
+_REFUSED_WRITE = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
+# Native clients and child programs have their own words for a refused connection, and seldom keep its number.
+_OF_A_CLIENT = re.compile(r"connect|refused|network|unreachable|retries|CalledProcessError", re.IGNORECASE)
+_LONGEST_QUOTE = 200
+_MOST_HOSTS = 3
+
+
+@dataclass(frozen=True)
+class Hindrance:
+    text: str
+    doubt: Doubt = Doubt.CONNECTION_REFUSED
+
+
+def _quote(error: Error) -> str:
+    where = f" at {error.place.location}" if error.place.location else ""
+    return f"failed{where} ({shortened(error.text, _LONGEST_QUOTE)})"
+
+
+def _how_to_open(host: str) -> str:
+    return f"If the job needs it, add --network {host}, which also lets the job write there"
+
+
+def _refused(job: WatchedJob, connections: Sequence[RefusedConnection], outcome: str) -> Hindrance:
+    """The latest is the likeliest cause."""
+    last = connections[-1]
+    others = list(dict.fromkeys(each.host for each in connections if each.host != last.host))
+    also = f" (and to {some(others, _MOST_HOSTS)})" if others else ""
+    text = f"check refused a connection of {last.program} to {last.host}{also}, and the job {outcome}. "
+    text += _how_to_open(last.host)
+    # srun and docker call their daemons through a Unix socket, and ssh is a program of its own.
+    if not job.ranks and (last.host[0] in "/@" or not last.program.startswith("python")):
+        text += f". If that server starts the ranks, do not open it. {PUT_CHECK_INSIDE}"
+    return Hindrance(text)
+
+
+def _is_missing_on_some_nodes(job: WatchedJob, error: Error) -> bool:
+    def is_missing(error: Error | None) -> bool:
+        return error is not None and "No such file" in f"{error.text} {error.causes}"
+
+    return job.sandboxes > 1 and is_missing(error) and not all(is_missing(rank.error) for rank in job.ranks)
+
+
+def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindrance | None:
+    """``advanced`` is when the process that raised it last got anywhere, which shows the refusals that it survived."""
+    if job.overlay and (error.errno in _REFUSED_WRITE or "Read-only file system" in error.message):
+        return Hindrance(f"the sandbox refused a write, and the job {_quote(error)}", Doubt.ENDED_EARLY)
+    if catalogue.signed_by(error.text):
+        return None
+    story = f"{error.text}\n{error.causes}"
+    earlier = [connection for connection in job.refusals.connections if connection.time < error.time]
+    fresh = [connection for connection in earlier if connection.time > advanced]
+    if earlier and _OF_A_CLIENT.search(story):
+        return _refused(job, fresh or earlier, _quote(error))
+    innermost = error.place.frames[-1].file if error.place.frames else ""
+    for offline in job.offline:
+        if re.search(offline.service.sign, f"{story}\n{innermost}"):
+            mode = f"check keeps {offline.service.name} ({offline.host}) in its offline mode"
+            return Hindrance(f"{mode}, and the job {_quote(error)}. {_how_to_open(offline.host)}")
+    # A download that fails in silence shows later, as a file that is missing.
+    if fresh or (earlier and error.errno == errno.ENOENT):
+        return _refused(job, fresh or earlier, _quote(error))
+    if _is_missing_on_some_nodes(job, error):
+        return Hindrance(
+            f"the job {_quote(error)}. Each check has its own copy of the files, so a rank does not see what one under "
+            "another check has written. Prepare that file before you check",
+            Doubt.ENDED_EARLY,
+        )
+    return None
+
+
+def behind_silence(job: WatchedJob) -> Hindrance | None:
+    """For a job that has ended or stood still with no error of its own.
+
+    A rank that waits in a collective waits for its peers. One that stands anywhere else may wait for a client's
+    thread, however long ago that was refused. One that has left or died counts only if it got nowhere in between.
+    """
+    connections = job.refusals.connections
+    if not connections or job.stop is Stop.ENOUGH:
+        return None
+    if not job.ranks:
+        return _refused(job, connections, "got no further")
+    if job.finished and job.status:
+        last = max(rank.status.advanced for rank in job.ranks)
+        fresh = [connection for connection in connections if connection.time > last]
+        return _refused(job, fresh, f"ended with status {job.status}") if fresh else None
+    for rank in job.ranks:
+        fresh = [connection for connection in connections if connection.time > rank.status.advanced]
+        if rank.error or rank.status.parked or rank.waits_in:
+            continue
+        if not rank.finished and not rank.died:
+            return _refused(job, fresh or connections, f"stood still at {rank.place.location or 'a line of a library'}")
+        if fresh:
+            return _refused(job, fresh, f"ended there on rank {rank.number}")
+    return None

@@ -1,0 +1,56 @@
+"""The sandbox is blamed for the end that it may have caused, and the script for any other."""
+
+import dataclasses
+
+import pytest
+from staging import raised, run, waiting_in
+
+from repro.check.judge import judge
+from repro.check.sandbox.offline import SERVICES, Offline
+from repro.core.events.process import Status
+from repro.core.events.sandbox import Refusals, RefusedConnection
+from repro.launch.supervisor import Stop
+
+# The connection is refused at the time 5. A rank that has advanced at 4 has got nowhere since.
+REFUSED = {"refusals": Refusals(connections=(RefusedConnection("python", "bucket.example", 5.0),))}
+HUB = {"offline": (Offline(SERVICES[0], "huggingface.co"),)}
+WAITS = waiting_in("all_reduce")
+KNOWN = "Expected to mark a variable ready only once"
+MISSING = "[Errno 2] No such file or directory: 'shared.pt'"
+
+
+def caused_by(causes, end):
+    return {**end, "error": dataclasses.replace(end["error"], causes=causes)}
+
+
+@pytest.mark.parametrize(
+    ("end", "job", "verdict"),
+    [
+        (raised("upload failed", 9, advanced=4), REFUSED, "inconclusive"),
+        (raised("upload failed", 9, advanced=6), REFUSED, "crash"),
+        (raised("upload failed", 3, advanced=2), REFUSED, "crash"),
+        (caused_by("ConnectionRefusedError", raised("upload failed", 9, advanced=6)), REFUSED, "inconclusive"),
+        (caused_by("ConnectionRefusedError", raised("upload failed", 9, advanced=6)), {}, "crash"),
+        (raised(KNOWN, 9, advanced=4), REFUSED, "crash"),
+        (raised(MISSING, 9, errno=2, advanced=6), REFUSED, "inconclusive"),
+        (caused_by("LocalEntryNotFoundError", raised("no model")), HUB, "inconclusive"),
+        (caused_by("LocalEntryNotFoundError", raised("no model")), {}, "crash"),
+        (raised(MISSING, errno=2), {"sandboxes": 2}, "inconclusive"),
+        (raised(MISSING, errno=2), {}, "crash"),
+        ({"status": Status(advanced=6)}, {**REFUSED, "stop": Stop.STALLED}, "inconclusive"),
+        (waiting_in("broadcast", advanced=4), {**REFUSED, "stop": Stop.STALLED}, "hang"),
+        ({"finished": True, "status": Status(advanced=4)}, {**REFUSED, "stop": Stop.STALLED}, "inconclusive"),
+        ({"finished": True, "status": Status(advanced=6)}, {**REFUSED, "stop": Stop.STALLED}, "hang"),
+        ({"died": 9.0, "status": Status(advanced=4)}, {**REFUSED, "status": 1}, "inconclusive"),
+        ({"died": 9.0, "status": Status(advanced=6)}, {**REFUSED, "status": 1}, "crash"),
+    ],
+)
+def test_who_is_blamed(end, job, verdict):
+    judged = judge(run(ends=(end, WAITS), **job).job)
+    assert judged.verdict == verdict, judged.reason
+    if verdict == "inconclusive" and "sandboxes" not in job:
+        assert ("--network bucket.example" if "refusals" in job else "--network huggingface.co") in judged.reason
+
+
+def test_a_file_that_every_node_misses_is_the_scripts_crash():
+    assert judge(run(ends=(raised(MISSING, errno=2),) * 2, sandboxes=2).job).verdict == "crash"
