@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ FORMAT = 1
 
 
 def output_file(text: str) -> Path:
-    """An argparse type that refuses a path now, and not after a long run."""
+    """The argparse type of every output, by which ``overwriting`` finds it. Refuses now, and not after a long run."""
     path = Path(text)
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is a folder; name a file in it")
@@ -35,10 +36,13 @@ def is_stream(path: Path) -> bool:
 def write_text(path: Path, text: str) -> None:
     """Replace the file whole, so that a failed write never costs the old one."""
     if is_stream(path):
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        # /dev/stdout may lead to a job's log, which opening it with "w" would empty.
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+            stream.write(text)
         return
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    # Not the process id: nodes that share a folder may have the same one, and would write into each other's draft.
+    draft = path.with_name(f".ddp-repro-{uuid.uuid4().hex}")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         draft.replace(path)
