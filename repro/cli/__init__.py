@@ -1,6 +1,7 @@
 """The command line. Each command is a module here with ``configure(parser)`` and ``run(options) -> exit status``.
 
 Only the module of the command that was asked for is imported. What follows ``--`` is ``options.command``.
+Give an argument that names a file the type ``Path`` if it is read, and ``files.output_file`` if it is written.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from .. import __version__
 from ..core.errors import BadInput, CannotRun, ReproError, unknown
 from ..core.text import printable
 from . import gating, libraries
+from .overwriting import refuse_overwrites
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ COMMANDS = {
     "report": Command("show a results file, or write it as HTML"),
 }
 TAKE_A_COMMAND = ("check", "fix", "bisect")
+# A result's kind is the name of its command, except for these. The page of `report` has the kind of the file it reads.
+OTHER_KINDS = {"merge": "matrix", "report": None}
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -82,7 +86,9 @@ def _run(arguments: list[str]) -> int:
     # No abbreviations: a new flag must never make an old command line ambiguous.
     parser = argparse.ArgumentParser(prog=f"ddp-repro {name}", description=COMMANDS[name].summary, allow_abbrev=False)
     module.configure(parser)
-    return module.run(parser.parse_args(rest, argparse.Namespace(command=command)))
+    options = parser.parse_args(rest, argparse.Namespace(command=command))
+    refuse_overwrites(parser, options, OTHER_KINDS.get(name, name))
+    return module.run(options)
 
 
 @contextlib.contextmanager

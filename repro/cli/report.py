@@ -33,8 +33,6 @@ def _for_the_terminal(document: dict[str, Any]) -> Text:
 
 def run(options: argparse.Namespace) -> int:
     document = read_document(options.results)
-    if options.html and options.html.resolve() == options.results.resolve():
-        raise BadInput(f"--html {options.html} would overwrite the results. Name another file.")
     if not options.html and "findings" in document:
         raise BadInput(f"{options.results} is the result of a check, which is shown only as a page. Add --html FILE.")
     try:

@@ -30,8 +30,9 @@ if missing := libraries.missing([*libraries.USUAL, *libraries.STACK]):
 
 from repro import catalogue, reproductions  # noqa: E402
 from repro.cli.files import output_file, write_json  # noqa: E402
+from repro.cli.overwriting import refuse_overwrites  # noqa: E402
 from repro.core.cell import Cell, Framework, Precision  # noqa: E402
-from repro.core.errors import CannotRun  # noqa: E402
+from repro.core.errors import BadInput, CannotRun  # noqa: E402
 from repro.core.outcome import Verdict  # noqa: E402
 from repro.launch.launcher import Launcher  # noqa: E402
 from repro.launch.preflight import preflight  # noqa: E402
@@ -149,6 +150,10 @@ def main():
     parser.add_argument("--backend", choices=HANG_SECONDS, default="nccl")
     parser.add_argument("--json", type=output_file, default="gpu-smoke.json", metavar="FILE")
     options = parser.parse_args()
+    try:
+        refuse_overwrites(parser, options, "smoke")
+    except BadInput as error:
+        parser.error(str(error))
     document = {"kind": "smoke", "complete": False, "environment": None, "steps": []}
     with Launcher(options.backend) as launcher:
         for name, step in steps(launcher, options.backend):
