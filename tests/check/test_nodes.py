@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -21,19 +20,19 @@ from repro.launch import links
 BIN = Path(sys.executable).parent
 
 
-def agent(node, port, *script, master="127.0.0.1"):
-    where = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", master, "--master-port", port]
+def agent(node, port, *script):
+    where = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", "127.0.0.1", "--master-port", port]
     return [str(BIN / "torchrun"), *where, "--nproc-per-node", "1", *map(str, script)]
 
 
 @pytest.fixture
 def on_two_nodes(port, tmp_path_factory, work):
-    def run(*script, watched=(0, 1), options=(), places=((), ()), master="127.0.0.1"):
-        """The exit status and the JSON of each node that is watched. ``places`` go before each node's command."""
+    def run(*script, watched=(0, 1), options=(), program=(BIN / "ddp-repro",)):
+        """The exit status and the JSON of each node that is watched."""
         homes, started = [tmp_path_factory.mktemp("n") for _ in range(2)], []
         for node, home in enumerate(homes):
-            check = [BIN / "ddp-repro", "check", "--steps", "3", *options, "--json", home / "check.json", "--"]
-            command = [*places[node], *(check if node in watched else ()), *agent(node, port, *script, master=master)]
+            check = [*program, "check", "--steps", "3", *options, "--json", home / "check.json", "--"]
+            command = [*(check if node in watched else ()), *agent(node, port, *script)]
             started.append(subprocess.Popen(command, cwd=work, env={**os.environ, "TMPDIR": str(home)}))
         try:
             return [(started[n].wait(300), json.loads((homes[n] / "check.json").read_text())) for n in watched]
@@ -62,32 +61,23 @@ def test_a_node_that_is_not_watched_never_gets_to_train(on_two_nodes, scripts, s
     assert "only 1 of the 2 ranks" in result["reason"]
 
 
-# In a network namespace that has nothing but loopback. Loopback answers to the whole range and lists one address,
-# so a sandbox takes the others for those of other machines.
-ELSEWHERE = """
-import socket, subprocess, sys
-subprocess.run("ip link set lo up && ip address add 192.0.2.254/24 dev lo", shell=True, check=True)
-bucket = socket.create_server(("192.0.2.1", 0))
-print(bucket.getsockname()[1], flush=True)
-sys.stdin.read()
-bucket.setblocking(False)
-print(bucket.accept())
+# Ranks talk on loopback only, so this check is made to take loopback for another machine, whose sockets it cannot see.
+FAR_APART = """
+import sys, repro.cli
+from repro.check.sandbox import launcher
+patch = "sys.modules['repro.check.sandbox.sockets'].is_local = lambda address: False; "
+launcher._SUPERVISOR = launcher._SUPERVISOR.replace("supervisor.main(", patch + "supervisor.main(")
+assert patch in launcher._SUPERVISOR
+sys.exit(repro.cli.main(sys.argv[1:]))
 """
 
 
-def test_a_job_reaches_its_ranks_on_another_node_but_no_other_server_there(on_two_nodes, scripts):
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
-        pytest.skip("needs iproute2 and a network namespace")
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(["unshare", "-rn", sys.executable, "-c", ELSEWHERE], text=True, **pipes) as network:
-        bucket = f"192.0.2.1:{int(network.stdout.readline())}"
-        inside = ["nsenter", f"--target={network.pid}", "--user", "--net", "--preserve-credentials", "unshare", "--uts"]
-        # gloo listens at the address of its host's name.
-        places = [[*inside, "sh", "-c", f'hostname 192.0.2.{node} && exec "$@"', "sh"] for node in (1, 2)]
-        for status, result in on_two_nodes(scripts / "uploader.py", bucket, "pass", places=places, master="192.0.2.1"):
-            assert (status, result["verdict"], result["steps"]) == (0, "match", 3), result["reason"]
-            assert f"what the job does when it reaches {bucket}, which takes --network" in result["not_checked"]
-        assert "BlockingIOError" in network.communicate()[1]  # nobody has called
+def test_a_job_reaches_its_ranks_on_another_node_but_no_other_server_there(on_two_nodes, scripts, server):
+    program = [sys.executable, "-c", FAR_APART]
+    for status, result in on_two_nodes(scripts / "uploader.py", server.host, "pass", program=program):
+        assert (status, result["verdict"], result["steps"]) == (0, "match", 3), result["reason"]
+        assert f"what the job does when it reaches {server.host}, which takes --network" in result["not_checked"]
+    assert server.callers == []
 
 
 @pytest.mark.suites

@@ -79,8 +79,7 @@ def open_to_other_nodes() -> frozenset[tuple[str, int]]:
     for server, inode in servers("tcp"):
         if is_marked(inode):
             for address in own_addresses() if server.address.is_unspecified else [server.address]:
-                if not address.is_loopback:
-                    found.add((str(address), server.port))
+                found.add((str(address), server.port))
     return frozenset(found)
 
 
