@@ -280,6 +280,30 @@ for harm in (lambda: os.remove('last.ckpt'), lambda: open('last.ckpt', 'a'), lam
     assert done.stdout.splitlines() == ["precious", *["let through"] * truncates], done.stderr
 
 
+SIGNALS = """
+import os, signal, subprocess, sys
+ways = os.kill, os.killpg, lambda pid, number: signal.pidfd_send_signal(os.pidfd_open(pid), number)
+for send in ways:
+    own = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    send(own.pid, signal.SIGTERM)
+    try:
+        send(int(sys.argv[1]), signal.SIGTERM)
+    except PermissionError:
+        print(own.wait())
+sys.exit(1)
+"""
+
+
+def test_a_job_ends_its_own_processes_and_no_other(level, check):
+    real_run = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    try:
+        assert check(sys.executable, "-c", SIGNALS, real_run.pid).output.split() == ["-15"] * 3
+        assert real_run.poll() is None
+    finally:
+        real_run.kill()
+        real_run.wait()
+
+
 def test_nothing_goes_on_after_sigkill_and_the_next_run_tidies_up(level, ddp_repro, work, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     fill(work, "last.ckpt")

@@ -52,6 +52,15 @@ def _refused(job: WatchedJob, connections: Sequence[RefusedConnection], outcome:
     return Hindrance(text)
 
 
+def _offline_mode(job: WatchedJob, error: Error, story: str) -> Hindrance | None:
+    innermost = error.place.frames[-1].file if error.place.frames else ""
+    for offline in job.offline:
+        if re.search(offline.service.sign, f"{story}\n{innermost}"):
+            mode = f"check keeps {offline.service.name} ({offline.host}) in its offline mode"
+            return Hindrance(f"{mode}, and the job {_quote(error)}. {_how_to_open(offline.host)}")
+    return None
+
+
 def _is_missing_on_some_nodes(job: WatchedJob, error: Error) -> bool:
     def is_missing(error: Error | None) -> bool:
         return error is not None and "No such file" in f"{error.text} {error.causes}"
@@ -68,15 +77,11 @@ def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindra
     story = f"{error.text}\n{error.causes}"
     earlier = [connection for connection in job.refusals.connections if connection.time < error.time]
     fresh = [connection for connection in earlier if connection.time > advanced]
-    if earlier and _OF_A_CLIENT.search(story):
-        return _refused(job, fresh or earlier, _quote(error))
-    innermost = error.place.frames[-1].file if error.place.frames else ""
-    for offline in job.offline:
-        if re.search(offline.service.sign, f"{story}\n{innermost}"):
-            mode = f"check keeps {offline.service.name} ({offline.host}) in its offline mode"
-            return Hindrance(f"{mode}, and the job {_quote(error)}. {_how_to_open(offline.host)}")
+    was_told_so = earlier and "refused" in story
+    if not was_told_so and (offline := _offline_mode(job, error, story)):
+        return offline
     # A download that fails in silence shows later, as a file that is missing.
-    if fresh or (earlier and error.errno == errno.ENOENT):
+    if fresh or (earlier and (_OF_A_CLIENT.search(story) or error.errno == errno.ENOENT)):
         return _refused(job, fresh or earlier, _quote(error))
     if _is_missing_on_some_nodes(job, error):
         return Hindrance(

@@ -140,7 +140,7 @@ class RankJournal:
         while self._controller_lives():
             self.beat(thread)
             time.sleep(PULSE_SECONDS)
-        os.kill(os.getpid(), signal.SIGKILL)
+        signal.raise_signal(signal.SIGKILL)  # os.kill waits for the supervisor, which may be dead
 
     def _controller_lives(self) -> bool:
         try:

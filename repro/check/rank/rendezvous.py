@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
@@ -33,10 +34,15 @@ def publish(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _master_address(store: Any) -> str:
+def _innermost(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return str(getattr(store, "host", "") or os.environ.get("MASTER_ADDR", ""))
+    return store
+
+
+def _has_peers(world: int, backend: object, store: Any) -> bool:
+    """Under MPI the world is not known yet. The ranks of a fake group do not exist, and a HashStore's are threads."""
+    return world > 1 and "fake" not in str(backend) and type(_innermost(store)).__name__ != "HashStore"
 
 
 class Rendezvous:
@@ -47,10 +53,10 @@ class Rendezvous:
 
     def form_group(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Goes around torch's ``_new_process_group_helper``, which has the store and has not yet called any peer."""
-        world, rank, of_a_subgroup, backend, store = args[:5]
-        # Under MPI the world is not known yet, and the ranks of a fake group do not exist.
-        has_peers = not of_a_subgroup and world > 1 and backend != "fake"
-        if has_peers and os.environ.get("LOCAL_WORLD_SIZE") != str(world):
+        if sys.modules["torch"].distributed.is_initialized():
+            return original(*args, **kwargs)
+        world, rank, _, backend, store = args[:5]
+        if _has_peers(world, backend, store) and os.environ.get("LOCAL_WORLD_SIZE") != str(world):
             self._journal.advance(arrival=Membership(int(rank), int(world), time.time()))
             self._journal.beat()
             self._wait(store, self._invite if rank == 0 else self._accept)
@@ -64,7 +70,8 @@ class Rendezvous:
 
     def _invite(self, store: Any) -> bool:
         if not (self._folder / REQUEST).exists():
-            publish(self._folder / REQUEST, _master_address(store).encode())
+            master = getattr(_innermost(store), "host", "") or os.environ.get("MASTER_ADDR", "")
+            publish(self._folder / REQUEST, master.encode())
         with contextlib.suppress(FileNotFoundError):
             store.set(_KEY, (self._folder / ANSWER).read_text())
             return bool(store.add(_IS_SET, 1))

@@ -121,7 +121,7 @@ def _tell_of_lookups(scratch: str) -> None:
 
 def _tell_of_stores(scratch: str) -> None:
     """The job's store is the one server on another node that it must reach before any ``check`` there is known."""
-    store = getattr(sys.modules["torch"].distributed, "TCPStore", None)
+    store = getattr(sys.modules["torch.distributed"], "TCPStore", None)
     if not store:
         return
     original = store.__init__
@@ -142,7 +142,7 @@ def install(scratch: str) -> None:
         return
     _stop_if_outside(scratch)
     after_import("socket", functools.partial(_tell_of_lookups, scratch))
-    after_import("torch", functools.partial(_tell_of_stores, scratch))
+    after_import("torch.distributed", functools.partial(_tell_of_stores, scratch))
     if level == OVERLAY:
         for name in ("rename", "replace"):
             _replace(os, name, _move_across_mounts)

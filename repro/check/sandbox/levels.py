@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 
 from ...core.errors import BadInput, CannotRun
+from ..rank.sandbox_hooks import COPIES
 from . import kernel, landlock, overlay, scratch, seccomp
 from .access import Access
 from .copy_on_write import KERNEL_FOLDERS, CopyOnWrite
@@ -51,9 +52,9 @@ def _with_overlay(folder: str, memory: SharedMemory, holds_calls: bool) -> Sandb
 def _with_landlock(folder: str, memory: SharedMemory) -> Sandbox:
     # The supervisor is bound too, so that no mistake of its own can reach a real file.
     landlock.restrict([folder, *KERNEL_FOLDERS], landlock.version())
-    layer, proof = CopyOnWrite(folder, memory.kept), f"{folder}.inside"
-    os.mkdir(layer.to_create(layer.locate(proof)))
-    return Sandbox(layer, None, True, proof, scratch.stand_ins(folder))
+    proof = f"/.{os.path.basename(folder)}"
+    os.mkdir(os.path.join(folder, COPIES) + proof)
+    return Sandbox(CopyOnWrite(folder, memory.kept), None, True, proof, scratch.stand_ins(folder))
 
 
 def _why_no_overlay(folder: str, memory: SharedMemory) -> str:

@@ -108,11 +108,13 @@ class Network:
         return _Server.ALLOWED if server is _Server.ALLOWED or self._allowed.is_open(peer) else server
 
     def _local_server(self, call: SocketCall, peer: Endpoint) -> _Server:
-        holders = []
+        exact, for_any = [], []
         for server, inode in sockets.servers("tcp" if call.is_tcp else "udp", call.request.thread):
-            either_is_any = server.address.is_unspecified or peer.address.is_unspecified
-            if server.port == peer.port and (either_is_any or server.address == peer.address):
-                holders.append(inode)
+            if server == peer and not peer.address.is_unspecified:
+                exact.append(inode)
+            elif server.port == peer.port and (server.address.is_unspecified or peer.address.is_unspecified):
+                for_any.append(inode)
+        holders = exact or for_any  # as the kernel chooses
         if call.is_tcp and not holders:
             return _Server.NOBODY
         return _Server.ALLOWED if all(map(sockets.is_marked, holders)) else _Server.FOREIGN

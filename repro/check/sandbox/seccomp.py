@@ -1,4 +1,4 @@
-"""Has the kernel hold a job's file and socket calls until the supervisor answers them. Needs no privilege."""
+"""Has the kernel hold a job's system calls until the supervisor answers them. Needs no privilege."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _CONTINUE = 1
 _EMPTY_PATH = 0x1000
 _PATH_MAX = 4096
 _LENGTH_OF_ADDRESS = 5  # among the arguments of sendto; 0 for a socket that is connected
+_SIGNAL = 1  # among the arguments of the calls that send one
 UNAVAILABLE = (
     "seccomp cannot hold a job's system calls, which takes Linux 5.9 on x86-64 or ARM64, and no other program that "
     "holds them already"
@@ -69,6 +70,9 @@ def _program(reads_too: bool) -> list[_Instruction]:
     program.append((_LOAD, 0, 0, _NUMBER))
     for number, name in syscalls.OF_SOCKETS.items():
         rule = _by_bits(_LENGTH_OF_ADDRESS, 0xFFFFFFFF, _NOTIFY, _ALLOW) if name == "sendto" else [_returns(_NOTIFY)]
+        program += [(_IF_EQUAL, 0, len(rule), number), *rule]
+    for number in syscalls.OF_SIGNALS:  # the signal 0 only asks whether a process exists
+        rule = _by_bits(_SIGNAL, 0xFFFFFFFF, _NOTIFY, _ALLOW)
         program += [(_IF_EQUAL, 0, len(rule), number), *rule]
     for number in syscalls.TOO_NEW:
         program += [(_IF_EQUAL, 0, 1, number), _returns(_FAIL | errno.ENOSYS)]

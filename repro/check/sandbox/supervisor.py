@@ -21,7 +21,7 @@ import psutil
 
 from ...core.errors import CannotRun
 from ..rank import sandbox_hooks
-from . import kernel, levels, seccomp, syscalls
+from . import kernel, levels, seccomp, signals, syscalls
 from .access import Access, Host
 from .files import Files
 from .levels import Sandbox
@@ -40,7 +40,9 @@ class _Calls:
         self.network = Network(folder, access, sandbox.overlay)
 
     def serve(self, request: seccomp.Notification) -> None:
-        if request.number not in syscalls.OF_SOCKETS:
+        if request.number in syscalls.OF_SIGNALS:
+            signals.serve(request)
+        elif request.number not in syscalls.OF_SOCKETS:
             self._files.serve(request)
         elif request.number in syscalls.BY_NUMBER:  # bind can also make a file
             self.network.note(request)
@@ -94,20 +96,20 @@ def _reap(command: int, controller: socket.socket) -> None:
 
 def _watch(command: int, listeners: list[int], calls: _Calls | None, controller: socket.socket) -> None:
     """Returns when the controller hangs up or dies."""
-    signals, alarm = os.pipe()
+    wakeups, alarm = os.pipe()
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     _reap(command, controller)
     sources = select.poll()
-    for source in (controller.fileno(), signals, *listeners):
+    for source in (controller.fileno(), wakeups, *listeners):
         sources.register(source, select.POLLIN)
     while True:
         for source, events in sources.poll(_TICK_MILLISECONDS):
             if source == controller.fileno():
                 return
-            if source == signals:
-                os.read(signals, 4096)
+            if source == wakeups:
+                os.read(wakeups, 4096)
                 _reap(command, controller)
             elif not events & select.POLLIN:  # the job's last process has ended
                 sources.unregister(source)

@@ -1,4 +1,4 @@
-"""The system calls that name a file or a peer, and what their arguments are."""
+"""The system calls that name a file, a peer or a process, and what their arguments are."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ _SOCKET_CALLS = {
     "sendmmsg": (307, 269),
 }
 OF_SOCKETS = {numbers[_COLUMN]: name for name, numbers in _SOCKET_CALLS.items()}
+OF_SIGNALS = {(62, 129)[_COLUMN]: "kill", 424: "pidfd_send_signal"}
 
 _TABLE = f"""
     2    -  open          OPEN     path flags _

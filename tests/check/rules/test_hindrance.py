@@ -52,5 +52,10 @@ def test_who_is_blamed(end, job, verdict):
         assert ("--network bucket.example" if "refusals" in job else "--network huggingface.co") in judged.reason
 
 
+def test_a_hub_that_is_offline_is_named_although_another_host_was_refused():
+    end = caused_by("LocalEntryNotFoundError", raised("could not connect", 9))
+    assert "--network huggingface.co" in judge(run(ends=(end, WAITS), **HUB, **REFUSED).job).reason
+
+
 def test_a_file_that_every_node_misses_is_the_scripts_crash():
     assert judge(run(ends=(raised(MISSING, errno=2),) * 2, sandboxes=2).job).verdict == "crash"
