@@ -51,7 +51,7 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
-    ranks_are_missing = len({rank for state in states for rank in state.ranks}) < states[0].world
+    ranks_are_missing = not running and len({rank for state in states for rank in state.ranks}) < states[0].world
     held = ranks_are_missing or any(state.cut_off for state in states)
     return News(Stop.STALLED) if stalls.stalled(running, used, processes, held) else News(progress=steps)
 

@@ -39,7 +39,8 @@ def _why_no_rank_joined(job: WatchedJob) -> str:
     if arrived and len(arrived) < job.arrivals[0].world and not job.status:
         return (
             f"only {len(arrived)} of the {job.arrivals[0].world} ranks came under check, so none was let start. Run "
-            "check on every node, with a master address that they all reach. If they need longer, raise --timeout"
+            "check on every node, with a master address that they all reach, and no file:// store. If they need "
+            "longer, raise --timeout"
         )
     if job.status:
         return f"the command exited with status {job.status} before any rank had joined a process group"

@@ -61,8 +61,10 @@ def run(options: argparse.Namespace) -> int:
     access = Access.of(options.network, options.unshielded)
     result = runs.check(options.command, options.steps, options.timeout, access, _say)
     document = check_json.document(result, acceptance)
-    write_json(options.json, document)
-    print(check_text.render(result, acceptance))
+    try:
+        write_json(options.json, document)
+    finally:  # a full disk must not cost the verdict
+        print(check_text.render(result, acceptance))
     if options.html:
         from ..report.html import page
 

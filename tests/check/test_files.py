@@ -125,7 +125,7 @@ def test_a_child_that_ends_interrupts_no_file_call(level, check):
 def test_shared_memory_is_left_as_it_was(level, check):
     stem = Path("/dev/shm") / f"test-{os.getpid()}"
     script = f"""
-    rm {stem}.old/last.ckpt && echo changed > {stem}.cache && cat {stem}.cache; rm -f {stem}.cache 2> /dev/null
+    rm {stem}.old/last.ckpt && echo changed > {stem}.cache && cat {stem}.cache
     mkdir -p {stem}.new/deeper && echo made > {stem}.new/deeper/file && cp {stem}.new/deeper/file {stem}.file
     cat {stem}.file; exit 1
     """
@@ -136,6 +136,33 @@ def test_shared_memory_is_left_as_it_was(level, check):
         assert Path(f"{stem}.old/last.ckpt").read_text() == Path(f"{stem}.cache").read_text() == "precious"
     finally:
         subprocess.run(["rm", "-rf", *stem.parent.glob(f"{stem.name}.*")], check=True)
+
+
+@pytest.mark.parametrize("since", ["before the job", "meanwhile"])
+def test_a_job_cannot_remove_what_others_have_in_shared_memory(level, since, work):
+    folder = Path("/dev/shm") / f"test-{os.getpid()}"
+    if since == "before the job":
+        fill(folder, "data")
+    script = f"until test -e {folder}/data; do sleep 0.05; done; rm -r {folder} && echo removed; exit 1"
+    checking = psutil.Popen([DDP_REPRO, "check", "--", "sh", "-c", script], cwd=work, stdout=subprocess.PIPE, text=True)
+    try:
+        if since == "meanwhile":
+            wait_for(lambda: "sh" in names_below(checking))
+            fill(folder, "data")
+        said = " ".join(checking.communicate(timeout=60)[0].split())
+        assert ("rm tried to delete" if level == "overlay" else "| removed") in said
+        assert (folder / "data").read_text() == "precious"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@at("landlock")
+def test_a_long_temporary_folder_leaves_room_for_a_socket(level, check, tmp_path, monkeypatch):
+    fill(tmp_path, "long" * 20 + "/staged")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / ("long" * 20)))
+    listens = "import os, multiprocessing.connection as c; c.Client((kept := c.Listener()).address)"
+    output = check(sys.executable, "-c", f"{listens}; exit(os.environ['TMPDIR'])").output
+    assert (output.endswith(".tmp"), os.path.lexists(output)) == (True, False)
 
 
 @at("landlock")

@@ -186,6 +186,8 @@ def test_unshielded_cannot_be_limited_to_a_host():
         ({"WANDB_MODE": "disabled"}, [], {"WANDB_MODE": "disabled"}),
         ({}, ["huggingface.co"], {"WANDB_MODE": "offline", "HF_HUB_OFFLINE": None}),
         ({"WANDB_BASE_URL": "https://own.example"}, ["own.example"], {"WANDB_MODE": None, "HF_HUB_OFFLINE": "1"}),
+        ({"WANDB_BASE_URL": "http://127.0.0.1:80"}, ["localhost"], {"WANDB_MODE": None}),
+        ({"WANDB_BASE_URL": "http://127.0.0.1:80"}, ["127.0.0.1:5000"], {"WANDB_MODE": "offline"}),
         ({}, ["all"], {"WANDB_MODE": None, "HF_HUB_OFFLINE": None}),
         ({"MLFLOW_TRACKING_URI": "http://own.example"}, [], {"MLFLOW_TRACKING_URI": "file:///scratch/mlruns"}),
         ({"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}, [], {"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}),

@@ -19,7 +19,16 @@ from ..watched import WatchedJob
 # What the overlay answers where it cannot take a write.
 _REFUSED_WRITE = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
 # Native clients and child programs have their own words for a refused connection, and seldom keep its number.
-_OF_A_CLIENT = re.compile(r"connect|refused|network|unreachable|retries|CalledProcessError", re.IGNORECASE)
+_OF_A_CLIENT = re.compile(
+    r"connection ?(refused|error|failed)|ConnectError|(not|n't|failed to|unable to) connect\b|max retries"
+    r"|CalledProcessError",
+    re.IGNORECASE,
+)
+# Nor do they keep that of a missing file. A script that looks before it opens one has an assertion.
+_OF_A_MISSING_FILE = re.compile(
+    r"no (such )?file|FileNotFound|not (exist|found|be opened)|(not|n't) (find|load|open)|^AssertionError",
+    re.IGNORECASE,
+)
 _LONGEST_QUOTE = 200
 _MOST_HOSTS = 3
 
@@ -63,9 +72,26 @@ def _offline_mode(job: WatchedJob, error: Error, story: str) -> Hindrance | None
 
 def _is_missing_on_some_nodes(job: WatchedJob, error: Error) -> bool:
     def is_missing(error: Error | None) -> bool:
-        return error is not None and "No such file" in f"{error.text} {error.causes}"
+        return error is not None and bool(_OF_A_MISSING_FILE.search(f"{error.text} {error.causes}"))
 
     return job.sandboxes > 1 and is_missing(error) and not all(is_missing(rank.error) for rank in job.ranks)
+
+
+def _files_are_not_shared(outcome: str) -> Hindrance:
+    return Hindrance(
+        f"the job {outcome}. Each check has its own copy of the files, so a rank does not see what one under another "
+        "check has written. If it needs such a file or folder, prepare that first, or check the job on one node",
+        Doubt.ENDED_EARLY,
+    )
+
+
+def _since(connections: Sequence[RefusedConnection], time: float) -> list[RefusedConnection]:
+    return [connection for connection in connections if connection.time > time]
+
+
+def _noticed(connections: Sequence[RefusedConnection]) -> list[RefusedConnection]:
+    """A job does not learn that a datagram was dropped, unless it waits for the reply there and then."""
+    return [connection for connection in connections if not connection.is_a_datagram]
 
 
 def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindrance | None:
@@ -76,43 +102,40 @@ def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindra
         return None
     story = f"{error.text}\n{error.causes}"
     earlier = [connection for connection in job.refusals.connections if connection.time < error.time]
-    fresh = [connection for connection in earlier if connection.time > advanced]
+    fresh, earlier = _since(earlier, advanced), _noticed(earlier)
     was_told_so = earlier and "refused" in story
     if not was_told_so and (offline := _offline_mode(job, error, story)):
         return offline
-    # A download that fails in silence shows later, as a file that is missing.
-    if fresh or (earlier and (_OF_A_CLIENT.search(story) or error.errno == errno.ENOENT)):
+    # A download that fails in silence shows before the first step, as a file that is missing.
+    lacks_a_download = error.errno == errno.ENOENT and not any(rank.trace.steps for rank in job.ranks)
+    if fresh or (earlier and (_OF_A_CLIENT.search(story) or lacks_a_download)):
         return _refused(job, fresh or earlier, _quote(error))
-    if _is_missing_on_some_nodes(job, error):
-        return Hindrance(
-            f"the job {_quote(error)}. Each check has its own copy of the files, so a rank does not see what one under "
-            "another check has written. Prepare that file before you check",
-            Doubt.ENDED_EARLY,
-        )
-    return None
+    return _files_are_not_shared(_quote(error)) if _is_missing_on_some_nodes(job, error) else None
 
 
 def behind_silence(job: WatchedJob) -> Hindrance | None:
     """For a job that has ended or stood still with no error of its own.
 
     A rank that waits in a collective waits for its peers. One that stands anywhere else may wait for a client's
-    thread, however long ago that was refused. One that has left or died counts only if it got nowhere in between.
+    thread, however long ago that was refused, or for a file. One that has left or died counts only if it got nowhere
+    after a refusal.
     """
     connections = job.refusals.connections
-    if not connections or job.stop is Stop.ENOUGH:
+    if job.stop is Stop.ENOUGH:
         return None
     if not job.ranks:
-        return _refused(job, connections, "got no further")
-    if job.finished and job.status:
-        last = max(rank.status.advanced for rank in job.ranks)
-        fresh = [connection for connection in connections if connection.time > last]
-        return _refused(job, fresh, f"ended with status {job.status}") if fresh else None
+        return _refused(job, connections, "got no further") if connections else None
     for rank in job.ranks:
-        fresh = [connection for connection in connections if connection.time > rank.status.advanced]
         if rank.error or rank.status.parked or rank.waits_in:
             continue
-        if not rank.finished and not rank.died:
-            return _refused(job, fresh or connections, f"stood still at {rank.place.location or 'a line of a library'}")
-        if fresh:
-            return _refused(job, fresh, f"ended there on rank {rank.number}")
+        fresh = _since(connections, rank.status.advanced)
+        if rank.finished or rank.died:
+            if fresh:
+                return _refused(job, fresh, f"ended there on rank {rank.number}")
+        elif job.stop in (Stop.STALLED, Stop.TIMED_OUT):
+            outcome = f"stood still at {rank.place.location or 'a line of a library'}"
+            if fresh or _noticed(connections):
+                return _refused(job, fresh or _noticed(connections), outcome)
+            if job.sandboxes > 1 and job.stop is Stop.STALLED:
+                return _files_are_not_shared(outcome)
     return None

@@ -87,8 +87,6 @@ def ended_without_a_cause(evidence: Evidence) -> Iterator[Found]:
             f"no optimizer step came for {job.timeout:g} s. If the script needs longer, raise --timeout",
             Doubt.ENDED_EARLY,
         )
-    elif job.stop is Stop.STALLED:
-        yield Gap("the job stood still. If the script needs longer, raise --timeout", Doubt.ENDED_EARLY)
     elif job.stop is Stop.FAILED and any(rank.died for rank in job.ranks):
         yield Gap("a rank's process vanished", Doubt.ENDED_EARLY)
     elif job.status and not job.refusals.write and not (_ABORT_AT_EXIT in job.output and job.finished):

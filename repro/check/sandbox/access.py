@@ -6,13 +6,19 @@ import contextlib
 import ipaddress
 import os
 import re
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from ...core.errors import BadInput
 
+WEB_PORTS = (80, 443)  # these go without saying
 _EVERYTHING = "all"
+
+
+def _is_a_socket(path: str) -> bool:
+    return os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Host:
         text = text.removeprefix("unix://")
         if text.startswith("@"):
             return cls(text)
-        if text.startswith(("/", "./", "../", "~")):
+        if text.startswith(("/", "./", "../", "~")) or _is_a_socket(text):
             return cls(os.path.realpath(os.path.expanduser(text)))
         with contextlib.suppress(ValueError):
             return cls(str(ipaddress.ip_address(text)))

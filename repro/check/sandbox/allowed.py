@@ -19,11 +19,10 @@ from ...core.events.nodes import Listeners
 from ...core.trace import read_event
 from ..rank.rendezvous import ALL_HERE
 from ..rank.sandbox_hooks import LOOKUPS
-from .access import Access, Host
+from .access import WEB_PORTS, Access, Host
 from .socket_call import IP, Endpoint
 
 _DNS_PORT = 53
-_WEB_PORTS = (80, 443)  # these go without saying
 _MPS_VARIABLE, _MPS_FOLDER = "CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"
 # The daemons of the GPU driver, those that look up users and hosts, and the system's log. None keeps a job's data.
 _SYSTEM_SOCKETS = (
@@ -55,6 +54,14 @@ def _mps_folders(thread: int) -> set[str]:
     return {os.path.realpath(folder) for folder in folders if folder}
 
 
+def other_nodes(scratch: str | Path) -> Listeners | None:
+    """``None`` unless the ranks have met, and some are under another ``check``."""
+    with contextlib.suppress(FileNotFoundError):
+        listeners = read_event(Path(scratch, ALL_HERE), Listeners)
+        return listeners if listeners.nodes > 1 else None
+    return None
+
+
 class Allowed:
     def __init__(self, scratch: str, access: Access) -> None:
         self._scratch, self._access = Path(scratch), access
@@ -82,7 +89,7 @@ class Allowed:
     def host_of(self, endpoint: Endpoint) -> Host:
         """As the job knows it."""
         name = self._names.get(endpoint.address, [str(endpoint.address)])[-1]
-        return Host(name, None if endpoint.port in _WEB_PORTS else endpoint.port)
+        return Host(name, None if endpoint.port in WEB_PORTS else endpoint.port)
 
     def _is_among(self, endpoint: Endpoint, hosts: Iterable[Host]) -> bool:
         """A large service has other addresses at each lookup, so those that the job was given count first."""
@@ -107,16 +114,9 @@ class Allowed:
             return True
         return os.path.dirname(name) in _mps_folders(thread)
 
-    def other_nodes(self) -> Listeners | None:
-        """``None`` unless the ranks have met, and some are under another ``check``."""
-        with contextlib.suppress(FileNotFoundError):
-            listeners = read_event(self._scratch / ALL_HERE, Listeners)
-            return listeners if listeners.nodes > 1 else None
-        return None
-
     def is_a_rank_elsewhere(self, endpoint: Endpoint) -> bool:
         """Or the job's store, through which the nodes find each other in the first place."""
-        listeners = self.other_nodes()
+        listeners = other_nodes(self._scratch)
         if listeners and (str(endpoint.address), endpoint.port) in listeners.at:
             return True
         self._read_lookups()

@@ -15,6 +15,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..rank.sandbox_hooks import COPIES
+from .shared_memory import entry_of
 
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -65,7 +66,7 @@ class CopyOnWrite:
         self._free = tuple(root + "/" for root in (folder, *KERNEL_FOLDERS))
 
     def is_free(self, path: str) -> bool:
-        if "/".join(path.split("/")[:4]) in self._kept:
+        if entry_of(path) in self._kept:
             return (path + "/").startswith(self._folder + "/")
         return (path + "/").startswith(self._free)
 

@@ -14,11 +14,12 @@ import struct
 from pathlib import Path
 
 from . import kernel, overlay, ptrace_chdir, refusals
+from .allowed import other_nodes
 from .copy_on_write import CopyOnWrite, Spot, failure
 from .file_call import FileCall
 from .overlay import Overlay
 from .seccomp import Notification
-from .shared_memory import SharedMemory
+from .shared_memory import SharedMemory, entry_of
 from .syscalls import Effect
 
 _REMOVE_FOLDER, _NO_REPLACE = 0x200, 1
@@ -106,8 +107,8 @@ class Files:
         if effect is Effect.ENTER:
             self._require_reachable(call, paths[0][0], spot)
             return None
-        if call.writes and not spot.mode:
-            self._memory.note_new(spot.path)
+        if call.writes:
+            self._keep_shared_memory(effect, spots)
         if call.writes and stat.S_ISBLK(spot.mode):
             raise _Unredirectable(f"{_VERBS[effect]} the disk {spot.path}")
         if self._overlay:
@@ -135,6 +136,17 @@ class Files:
         self._layer.to_create(spot)  # fails as the kernel would
         raise _Unredirectable(f"{_VERBS[effect]} {spot.path}")
 
+    def _keep_shared_memory(self, effect: Effect, spots: list[Spot]) -> None:
+        if not spots[-1].mode:
+            self._memory.note_new(spots[-1].path)
+        for spot in spots:
+            # Among several checks on one machine it may be another rank's, as NCCL's are.
+            if self._memory.came_from_outside(spot.path) and not other_nodes(self._scratch):
+                if not self._overlay:
+                    self._memory.kept.add(entry_of(spot.path))
+                elif not (spot.mode and effect is Effect.CREATE):  # that fails anyway
+                    raise _Unredirectable(f"{_VERBS[effect]} {spot.path}, which another program has just made")
+
     def _require_overlay(self, call: FileCall, spot: Spot, mounted: Overlay) -> None:
         """Lets through what fails without us too, as the mkdir of a folder that exists does."""
         effect = call.kind.effect
@@ -144,9 +156,8 @@ class Files:
             return
         if not spot.mode and effect is Effect.OPEN and not call.flags & os.O_CREAT:
             return
-        if effect in (Effect.REMOVE, Effect.RENAME) and spot.path in self._memory.kept:
-            call.request.answer(0, errno.EBUSY)  # as the kernel does for all but a link, on which nothing is mounted
-            raise _Answered
+        if effect in (Effect.REMOVE, Effect.RENAME) and spot.path in self._memory.kept:  # it is a mount point
+            raise _Unredirectable(f"delete or replace {spot.path}")
         changed = spot.path if spot.mode and effect in (Effect.OPEN, Effect.CHANGE) else os.path.dirname(spot.path)
         if spot.path.startswith(self._scratch + "/") or stat.S_ISFIFO(spot.mode) or stat.S_ISCHR(spot.mode):
             return

@@ -45,7 +45,7 @@ def _overlay_takes_writes(folder: str, memory: SharedMemory, *places: str) -> bo
 def _with_overlay(folder: str, memory: SharedMemory, holds_calls: bool) -> Sandbox:
     """Landlock would add nothing here, and would keep the job from starting a container."""
     mounted = Overlay(folder, memory)
-    variables = {} if mounted.takes_writes(os.path.dirname(folder)) else scratch.stand_ins(folder)
+    variables = {} if mounted.takes_writes(os.path.dirname(folder)) else scratch.stand_ins(folder, memory)
     return Sandbox(CopyOnWrite(folder, memory.kept), mounted, holds_calls, mounted.private_path(), variables)
 
 
@@ -54,7 +54,7 @@ def _with_landlock(folder: str, memory: SharedMemory) -> Sandbox:
     landlock.restrict([folder, *KERNEL_FOLDERS], landlock.version())
     proof = f"/.{os.path.basename(folder)}"
     os.mkdir(os.path.join(folder, COPIES) + proof)
-    return Sandbox(CopyOnWrite(folder, memory.kept), None, True, proof, scratch.stand_ins(folder))
+    return Sandbox(CopyOnWrite(folder, memory.kept), None, True, proof, scratch.stand_ins(folder, memory))
 
 
 def _why_no_overlay(folder: str, memory: SharedMemory) -> str:

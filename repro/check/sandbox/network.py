@@ -15,7 +15,7 @@ from enum import Enum, auto
 
 from . import refusals, sockets
 from .access import Access, Host
-from .allowed import Allowed
+from .allowed import Allowed, other_nodes
 from .datagrams import Sink
 from .overlay import Overlay
 from .seccomp import Notification
@@ -74,7 +74,7 @@ class Network:
         for deadline, call in waiting:
             self._answer(call, deadline)
         for program, server in self._sink.drain():
-            self._record(program, self._allowed.host_of(server))
+            self._record(program, self._allowed.host_of(server), is_a_datagram=True)
 
     def _answer(self, call: SocketCall, deadline: float) -> None:
         try:
@@ -104,7 +104,7 @@ class Network:
             return _Server.ALLOWED
         else:
             is_new = self._allowed.host_of(peer) not in self._refused
-            return _Server.UNCONFIRMED if is_new and call.is_tcp and self._allowed.other_nodes() else _Server.FOREIGN
+            return _Server.UNCONFIRMED if is_new and call.is_tcp and other_nodes(self._scratch) else _Server.FOREIGN
         return _Server.ALLOWED if server is _Server.ALLOWED or self._allowed.is_open(peer) else server
 
     def _local_server(self, call: SocketCall, peer: Endpoint) -> _Server:
@@ -139,7 +139,7 @@ class Network:
             self._sink.connect(call, peer)
             return call.request.answer(0)
         if server is not _Server.NOBODY:
-            self._record(call.request.program, self._host_of(call, peer))
+            self._record(call.request.program, self._host_of(call, peer), is_a_datagram)
         if is_a_datagram and call.name == "sendto":  # it is lost, as any may be, and few senders expect an error
             return call.request.answer(call.request.values[_LENGTH_OF_MESSAGE])
         return call.request.answer(0, errno.ECONNREFUSED)
@@ -149,7 +149,7 @@ class Network:
             return self._allowed.host_of(peer)
         return Host(_path(call, peer) if isinstance(peer, UnixName) else "all")
 
-    def _record(self, program: str, host: Host) -> None:
+    def _record(self, program: str, host: Host, is_a_datagram: bool) -> None:
         if host not in self._refused and len(self._refused) < _MOST_RECORDS:
-            refusals.record_connection(self._scratch, program, str(host))
+            refusals.record_connection(self._scratch, program, str(host), is_a_datagram)
         self._refused.add(host)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import BadInput
-from .access import Access, Host
+from .access import WEB_PORTS, Access, Host
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,12 @@ def _host(service: Service, variables: Mapping[str, str]) -> Host:
     return Host(service.host)
 
 
+def _opens(opened: Host, host: Host) -> bool:
+    names = {opened.name, host.name}
+    is_the_same = len(names) == 1 or names == {"localhost", "127.0.0.1"}
+    return is_the_same and opened.port in ((None, host.port) if host.port else (None, *WEB_PORTS))
+
+
 def switch(variables: dict[str, str], access: Access, scratch: Path) -> tuple[Offline, ...]:
     """Changes the job's ``variables`` for each service whose host the user has not opened."""
     if access.all_hosts:
@@ -76,7 +82,7 @@ def switch(variables: dict[str, str], access: Access, scratch: Path) -> tuple[Of
     switched = []
     for service in (*SERVICES, *_mlflow(variables, scratch)):
         host, main_switch = _host(service, variables), next(iter(service.switches))
-        is_open = any(opened.name == host.name for opened in access.hosts)
+        is_open = any(_opens(opened, host) for opened in access.hosts)
         chosen = variables.get(main_switch, "").lower()
         if not is_open and chosen not in (service.switches[main_switch], *_OFF_ALREADY):
             switched.append(Offline(service, str(host)))

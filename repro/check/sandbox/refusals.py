@@ -24,8 +24,8 @@ def record_write(scratch: str, program: str, action: str) -> None:
     _record(scratch, RefusedWrite(program, action, time.time()))
 
 
-def record_connection(scratch: str, program: str, host: str) -> None:
-    _record(scratch, RefusedConnection(program, host, time.time()))
+def record_connection(scratch: str, program: str, host: str, is_a_datagram: bool) -> None:
+    _record(scratch, RefusedConnection(program, host, time.time(), is_a_datagram))
 
 
 def read(scratch: Path) -> Refusals:

@@ -14,8 +14,11 @@ from pathlib import Path
 
 from ..rank.journal import LOCK
 from ..rank.sandbox_hooks import COPIES
+from . import shared_memory
+from .shared_memory import SharedMemory
 
 _PREFIX = "ddp-"  # short, because sockets are made in it
+_LONGEST_TMPDIR = 60  # a socket's path has 107 bytes, and programs such as a DataLoader add up to 40 of their own
 # Compilers and drivers fill these, and run or load what they wrote.
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 
@@ -72,7 +75,7 @@ def create() -> Iterator[Scratch]:
             _remove(folder)
 
 
-def stand_ins(folder: str) -> dict[str, str]:
+def stand_ins(folder: str, memory: SharedMemory) -> dict[str, str]:
     """Returns the variables that give a job real folders for what needs one, where no overlay takes its writes."""
     temporary, usual = os.path.join(folder, "tmp"), os.environ.get("TMPDIR", "")
     os.mkdir(temporary)
@@ -81,6 +84,10 @@ def stand_ins(folder: str) -> dict[str, str]:
             if not name.startswith(_PREFIX):
                 os.symlink(os.path.abspath(os.path.join(usual, name)), os.path.join(temporary, name))
     variables = {"TMPDIR": temporary}
+    if len(os.fsencode(temporary)) > _LONGEST_TMPDIR and os.access(shared_memory.FOLDER, os.W_OK):
+        variables["TMPDIR"] = f"{shared_memory.FOLDER}/{os.path.basename(folder)}.tmp"
+        os.symlink(temporary, variables["TMPDIR"])
+        memory.note_new(variables["TMPDIR"])
     for name in _CACHES:
         variables[name] = os.path.join(folder, "caches", name.lower())
         os.makedirs(variables[name])

@@ -1,6 +1,6 @@
 """``/dev/shm``, which stays the real one: ranks talk through new files there, also across sandboxes.
 
-What was there before the job is somebody's data, and is shielded as other files are. What the job adds is removed.
+What the job has not made is somebody's data, and is shielded as other files are. What it makes is removed at the end.
 """
 
 from __future__ import annotations
@@ -10,22 +10,34 @@ import os
 import shutil
 
 FOLDER = "/dev/shm"
-# The server of CUDA's MPS talks to its clients through these, so a private copy would cut the job off from the GPU.
-_SHARED_WITH_THE_DRIVER = "cuda.shm."
+# These hold no data. The server of CUDA's MPS talks to its clients through the first, and Intel's OpenMP does not start
+# until it has deleted the second that a killed process of the same id has left.
+_NEVER_SHIELDED = (f"{FOLDER}/cuda.shm.", f"{FOLDER}/__KMP_REGISTERED_LIB_")
+
+
+def entry_of(path: str) -> str:
+    """The entry of the folder that ``path`` is or lies in, or the empty string."""
+    return "/".join(path.split("/")[:4]) if path.startswith(FOLDER + "/") else ""
 
 
 class SharedMemory:
-    """``kept`` are the paths of the entries from before the job."""
+    """``kept`` are the paths of the entries that are shielded: at first, those from before the job."""
 
     def __init__(self) -> None:
-        names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else []
-        self.kept = frozenset(f"{FOLDER}/{name}" for name in names if not name.startswith(_SHARED_WITH_THE_DRIVER))
+        paths = [f"{FOLDER}/{name}" for name in os.listdir(FOLDER)] if os.path.isdir(FOLDER) else []
+        self.kept = {path for path in paths if not path.startswith(_NEVER_SHIELDED)}
         self._added: set[str] = set()
 
     def note_new(self, path: str) -> None:
         """The job is about to make ``path``, which does not exist."""
-        if os.path.dirname(path) == FOLDER and path not in self.kept:
+        if path == entry_of(path) and path not in self.kept:
             self._added.add(path)
+
+    def came_from_outside(self, path: str) -> bool:
+        """Whether another program has made it since the job began."""
+        entry = entry_of(path)
+        is_known = entry in self.kept or entry in self._added or entry.startswith(_NEVER_SHIELDED)
+        return not is_known and os.path.lexists(entry)
 
     def tidy(self) -> None:
         for path in self._added:

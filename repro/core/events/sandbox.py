@@ -19,7 +19,7 @@ class RefusedWrite(Event):
     def explanation(self) -> str:
         return (
             f"the job was ended when {self.program} tried to {self.action}. That cannot be kept apart from your files "
-            "here. To watch further, turn that step off or put its path under $TMPDIR"
+            "here. To watch further, turn that step off or put its path under $TMPDIR, as the job inherits that"
         )
 
 
@@ -30,6 +30,7 @@ class RefusedConnection(Event):
     program: str
     host: str
     time: float
+    is_a_datagram: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from repro.launch.supervisor import Stop
 
 # The connection is refused at the time 5. A rank that has advanced at 4 has got nowhere since.
 REFUSED = {"refusals": Refusals(connections=(RefusedConnection("python", "bucket.example", 5.0),))}
+DROPPED = {"refusals": Refusals(connections=(RefusedConnection("python", "bucket.example", 5.0, True),))}
 HUB = {"offline": (Offline(SERVICES[0], "huggingface.co"),)}
 WAITS = waiting_in("all_reduce")
 KNOWN = "Expected to mark a variable ready only once"
@@ -32,7 +33,14 @@ def caused_by(causes, end):
         (caused_by("ConnectionRefusedError", raised("upload failed", 9, advanced=6)), REFUSED, "inconclusive"),
         (caused_by("ConnectionRefusedError", raised("upload failed", 9, advanced=6)), {}, "crash"),
         (raised(KNOWN, 9, advanced=4), REFUSED, "crash"),
-        (raised(MISSING, 9, errno=2, advanced=6), REFUSED, "inconclusive"),
+        (raised(MISSING, 9, errno=2, advanced=6), REFUSED, "crash"),
+        (raised("'NeuralNetwork' object has no attribute 'skip_connection'", 9, advanced=6), REFUSED, "crash"),
+        (raised("curlCode: 7, Couldn't connect to server", 9, advanced=6), REFUSED, "inconclusive"),
+        (raised("Parent directory out does not exist."), {"sandboxes": 2}, "inconclusive"),
+        (raised("shapes cannot be multiplied"), {"sandboxes": 2}, "crash"),
+        ({}, {"sandboxes": 2, "stop": Stop.STALLED}, "inconclusive"),
+        ({"status": Status(advanced=6)}, {**DROPPED, "stop": Stop.STALLED}, "hang"),
+        ({"status": Status(advanced=4)}, {**DROPPED, "stop": Stop.STALLED}, "inconclusive"),
         (caused_by("LocalEntryNotFoundError", raised("no model")), HUB, "inconclusive"),
         (caused_by("LocalEntryNotFoundError", raised("no model")), {}, "crash"),
         (raised(MISSING, errno=2), {"sandboxes": 2}, "inconclusive"),
@@ -50,6 +58,11 @@ def test_who_is_blamed(end, job, verdict):
     assert judged.verdict == verdict, judged.reason
     if verdict == "inconclusive" and "sandboxes" not in job:
         assert ("--network bucket.example" if "refusals" in job else "--network huggingface.co") in judged.reason
+
+
+def test_a_file_that_is_missing_before_the_first_step_may_be_a_refused_download():
+    evidence = run(lambda rank: [], ends=(raised(MISSING, 9, errno=2, advanced=6), WAITS), **REFUSED)
+    assert "--network bucket.example" in judge(evidence.job).reason
 
 
 def test_a_hub_that_is_offline_is_named_although_another_host_was_refused():
