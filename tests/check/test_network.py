@@ -103,7 +103,9 @@ server.sendto(*server.recvfrom(9))
 kept = socket.create_server(("127.0.0.1", 0))
 for _ in range(1500):  # more than the supervisor may have files open
     socket.create_server(("127.0.0.1", 0)).close()
-socket.create_connection(kept.getsockname())
+caller = socket.create_connection(kept.getsockname())
+accepted, address = kept.accept()
+accepted.sendto(b"an address that TCP ignores", address)
 sys.exit(client.recv(9).decode() + " reached")
 """
 

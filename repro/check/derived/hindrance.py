@@ -125,6 +125,10 @@ def behind_silence(job: WatchedJob) -> Hindrance | None:
         return None
     if not job.ranks:
         return _refused(job, connections, "got no further") if connections else None
+    # NCCL lets a rank join while its peer has failed on the way there. A launcher's error counts by its words alone.
+    for error in job.errors:
+        if error.place.location and (found := behind_error(job, error, advanced=error.time)):
+            return found
     for rank in job.ranks:
         if rank.error or rank.status.parked or rank.waits_in:
             continue

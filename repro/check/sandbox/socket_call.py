@@ -14,6 +14,7 @@ from .seccomp import Notification
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 _LONGEST_ADDRESS = 128  # struct sockaddr_storage
+_FAST_OPEN = 0x20000000  # MSG_FASTOPEN
 _NAME = struct.Struct("=QI")  # struct msghdr begins with the address and its length
 _MESSAGE_BYTES, _MOST_MESSAGES = 64, 1024  # struct mmsghdr, and the kernel's limit on their number
 
@@ -93,6 +94,8 @@ class SocketCall:
         values = self.request.values
         if self.name in ("bind", "connect"):
             return [(values[1], values[2])]
+        if self.name != "listen" and self.is_tcp and not values[2 if self.name == "sendmsg" else 3] & _FAST_OPEN:
+            return []  # only with that flag does TCP heed the address of a message
         if self.name == "sendto":
             return [(values[4], values[5])]
         count = {"listen": 0, "sendmsg": 1}.get(self.name, min(values[2] & 0xFFFFFFFF, _MOST_MESSAGES))

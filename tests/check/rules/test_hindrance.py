@@ -20,6 +20,10 @@ KNOWN = "Expected to mark a variable ready only once"
 MISSING = "[Errno 2] No such file or directory: 'shared.pt'"
 
 
+def outside_the_ranks(message):
+    return {"errors": (raised(message, 8)["error"],), "status": 1}
+
+
 def caused_by(causes, end):
     return {**end, "error": dataclasses.replace(end["error"], causes=causes)}
 
@@ -51,6 +55,8 @@ def caused_by(causes, end):
         ({"finished": True, "status": Status(advanced=6)}, {**REFUSED, "stop": Stop.STALLED}, "hang"),
         ({"died": 9.0, "status": Status(advanced=4)}, {**REFUSED, "status": 1}, "inconclusive"),
         ({"died": 9.0, "status": Status(advanced=6)}, {**REFUSED, "status": 1}, "crash"),
+        ({"died": 9.0, "status": Status(advanced=6)}, {**REFUSED, **outside_the_ranks("a rank died")}, "crash"),
+        (WAITS, {**REFUSED, **outside_the_ranks("Connection refused")}, "inconclusive"),
     ],
 )
 def test_who_is_blamed(end, job, verdict):
