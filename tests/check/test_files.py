@@ -156,6 +156,19 @@ def test_a_job_cannot_remove_what_others_have_in_shared_memory(level, since, wor
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def test_what_a_job_has_only_looked_for_in_shared_memory_is_not_its_own(level, work):
+    segment = Path("/dev/shm") / f"test-{os.getpid()}"
+    script = f"unlink {segment}; truncate -c -s 0 {segment}; until test -e {segment}; do sleep 0.05; done"
+    checking = psutil.Popen([DDP_REPRO, "check", "--", "sh", "-c", script], cwd=work)
+    try:
+        wait_for(lambda: "sleep" in names_below(checking))
+        segment.write_text("precious")
+        checking.wait(60)
+        assert segment.read_text() == "precious"
+    finally:
+        segment.unlink(missing_ok=True)
+
+
 @at("landlock")
 def test_a_long_temporary_folder_leaves_room_for_a_socket(level, check, tmp_path, monkeypatch):
     fill(tmp_path, "long" * 20 + "/staged")

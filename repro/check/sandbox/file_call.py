@@ -41,6 +41,13 @@ class FileCall:
         return self.kind.effect not in syscalls.ONLY_READING
 
     @property
+    def creates(self) -> bool:
+        """Whether this call, which ``writes``, makes its last path if that is missing. Any other then fails."""
+        if self.kind.effect is Effect.OPEN:
+            return bool(self.flags & os.O_CREAT)
+        return self.kind.effect not in (Effect.CHANGE, Effect.REMOVE)
+
+    @property
     def sees_our_mounts(self) -> bool:
         """In a container that the job has started, a path means something else than it does here."""
         theirs = f"/proc/{self.request.thread}"

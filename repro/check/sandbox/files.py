@@ -108,7 +108,7 @@ class Files:
             self._require_reachable(call, paths[0][0], spot)
             return None
         if call.writes:
-            self._keep_shared_memory(effect, spots)
+            self._keep_shared_memory(call, spots)
         if call.writes and stat.S_ISBLK(spot.mode):
             raise _Unredirectable(f"{_VERBS[effect]} the disk {spot.path}")
         if self._overlay:
@@ -136,8 +136,9 @@ class Files:
         self._layer.to_create(spot)  # fails as the kernel would
         raise _Unredirectable(f"{_VERBS[effect]} {spot.path}")
 
-    def _keep_shared_memory(self, effect: Effect, spots: list[Spot]) -> None:
-        if not spots[-1].mode:
+    def _keep_shared_memory(self, call: FileCall, spots: list[Spot]) -> None:
+        effect = call.kind.effect
+        if call.creates and not spots[-1].mode:
             self._memory.note_new(spots[-1].path)
         for spot in spots:
             # Among several checks on one machine it may be another rank's, as NCCL's are.
@@ -152,9 +153,7 @@ class Files:
         effect = call.kind.effect
         if spot.mode and effect in (Effect.CREATE, Effect.SPECIAL):
             return
-        if not spot.mode and effect in (Effect.CHANGE, Effect.REMOVE):
-            return
-        if not spot.mode and effect is Effect.OPEN and not call.flags & os.O_CREAT:
+        if not spot.mode and not call.creates:
             return
         if effect in (Effect.REMOVE, Effect.RENAME) and spot.path in self._memory.kept:  # it is a mount point
             raise _Unredirectable(f"delete or replace {spot.path}")
