@@ -66,7 +66,6 @@ class Files:
 
     def __init__(self, scratch: str, layer: CopyOnWrite, mounted: Overlay | None, memory: SharedMemory) -> None:
         self._scratch, self._layer, self._overlay, self._memory = scratch, layer, mounted, memory
-        self._redirects = not mounted
         self._listings: dict[tuple[int, str], dict[int, list[bytes]]] = {}
 
     def serve(self, request: Notification) -> None:
@@ -82,7 +81,7 @@ class Files:
         except _Unredirectable as action:
             refusals.record_write(self._scratch, request.program, str(action))
         except OSError as error:
-            if self._redirects:
+            if not self._overlay:
                 request.answer(0, error.errno or errno.EIO)
             else:  # under an overlay the kernel sees the same files, and has the last word
                 request.answer(None)
@@ -94,7 +93,7 @@ class Files:
             return None
         if call.kind.effect is Effect.WHERE:
             return self._current_folder(call)
-        if not self._redirects and not call.sees_our_mounts:  # its mounts are made from ours, and hold as well
+        if self._overlay and not call.sees_our_mounts:  # its mounts are made from ours, and hold as well
             return None
         spots = [self._layer.locate(path, follow, call.request.thread) for path, follow in paths]
         if not spots:

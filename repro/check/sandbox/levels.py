@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...core.errors import BadInput, CannotRun
 from ..rank.sandbox_hooks import COPIES
@@ -29,7 +29,7 @@ class Sandbox:
     overlay: Overlay | None
     holds_calls: bool
     proof: str
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str]
 
 
 def require_a_known_setting(access: Access) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 from pathlib import Path
 
 from ...core.events.sandbox import Refusals, RefusedConnection, RefusedWrite
 from ...core.trace import encode, read_event
+from ..rank.rendezvous import publish
 from ..rank.sandbox_hooks import OUTSIDE
 
 _FOLDER = "refusals"
@@ -16,8 +16,7 @@ _FOLDER = "refusals"
 def _record(scratch: str, refusal: RefusedWrite | RefusedConnection) -> None:
     folder = Path(scratch, _FOLDER)
     folder.mkdir(exist_ok=True)
-    (folder / "draft").write_bytes(encode(refusal))
-    os.replace(folder / "draft", folder / f"{time.time_ns()}.{type(refusal).__name__}")
+    publish(folder / f"{time.time_ns()}.{type(refusal).__name__}", encode(refusal))
 
 
 def record_write(scratch: str, program: str, action: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import ipaddress
 import os
 import socket
@@ -14,7 +15,6 @@ from .seccomp import Notification
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 _LONGEST_ADDRESS = 128  # struct sockaddr_storage
-_FAST_OPEN = 0x20000000  # MSG_FASTOPEN
 _NAME = struct.Struct("=QI")  # struct msghdr begins with the address and its length
 _MESSAGE_BYTES, _MOST_MESSAGES = 64, 1024  # struct mmsghdr, and the kernel's limit on their number
 
@@ -75,13 +75,17 @@ class SocketCall:
         """The number by which the kernel's tables know the socket."""
         return os.stat(self._link).st_ino
 
+    @functools.cached_property
+    def _protocol(self) -> bytes:
+        return os.getxattr(self._link, "system.sockprotoname")
+
     @property
     def is_tcp(self) -> bool:
-        return b"TCP" in os.getxattr(self._link, "system.sockprotoname")
+        return b"TCP" in self._protocol
 
     @property
     def is_ipv6(self) -> bool:
-        return b"v6" in os.getxattr(self._link, "system.sockprotoname")
+        return b"v6" in self._protocol
 
     @property
     def flags(self) -> int:
@@ -94,11 +98,13 @@ class SocketCall:
         values = self.request.values
         if self.name in ("bind", "connect"):
             return [(values[1], values[2])]
-        if self.name != "listen" and self.is_tcp and not values[2 if self.name == "sendmsg" else 3] & _FAST_OPEN:
+        if self.name == "listen":
+            return []
+        if self.is_tcp and not values[2 if self.name == "sendmsg" else 3] & socket.MSG_FASTOPEN:
             return []  # only with that flag does TCP heed the address of a message
         if self.name == "sendto":
             return [(values[4], values[5])]
-        count = {"listen": 0, "sendmsg": 1}.get(self.name, min(values[2] & 0xFFFFFFFF, _MOST_MESSAGES))
+        count = 1 if self.name == "sendmsg" else min(values[2] & 0xFFFFFFFF, _MOST_MESSAGES)
         return [_NAME.unpack(self.request.read(values[1] + n * _MESSAGE_BYTES, _NAME.size)) for n in range(count)]
 
     def peers(self) -> list[Peer]:

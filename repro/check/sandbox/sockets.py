@@ -7,7 +7,6 @@ ranks under several ``check`` commands on one machine find each other, and a mar
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import socket
 import struct
 from collections.abc import Iterator
@@ -56,7 +55,7 @@ def own_addresses() -> set[IP]:
     for addresses in psutil.net_if_addrs().values():
         for address in addresses:
             if address.family in (socket.AF_INET, socket.AF_INET6):
-                found.add(ipaddress.ip_address(address.address.partition("%")[0]))
+                found.add(Endpoint.of(address.address, 0).address)
     return found
 
 

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import NoReturn
 
 import psutil
@@ -29,7 +30,7 @@ from .network import Network
 from .shared_memory import SharedMemory
 
 _LINUX = sys.platform == "linux"
-_TICK_MILLISECONDS = 50  # a connection to another node may wait for news, which comes ten times a second
+_TICK_SECONDS = 0.05  # a connection to another node may wait for news, which comes ten times a second
 
 
 class _Calls:
@@ -104,8 +105,9 @@ def _watch(command: int, listeners: list[int], calls: _Calls | None, controller:
     sources = select.poll()
     for source in (controller.fileno(), wakeups, *listeners):
         sources.register(source, select.POLLIN)
+    next_tick = 0.0
     while True:
-        for source, events in sources.poll(_TICK_MILLISECONDS):
+        for source, events in sources.poll(1000 * _TICK_SECONDS):
             if source == controller.fileno():
                 return
             if source == wakeups:
@@ -115,7 +117,8 @@ def _watch(command: int, listeners: list[int], calls: _Calls | None, controller:
                 sources.unregister(source)
             elif calls and (request := seccomp.receive(source)):
                 calls.serve(request)
-        if calls:
+        if calls and time.monotonic() >= next_tick:  # not after each call: an import makes many thousands
+            next_tick = time.monotonic() + _TICK_SECONDS
             calls.network.tick()
 
 
