@@ -5,9 +5,9 @@
     with fixes.applied("static-graph-accumulation"):
         trainer.fit(model)
 
-Each other file here is one fix. It imports nothing from this package, and has ``apply()``, which may be
-repeated and raises ``RuntimeError`` where it cannot take effect, and ``undo()``. One that only changes a setting
-is a workaround, and names it in ``SETTING``.
+Each other file here is one fix, and ``shared/`` holds what several need. A fix has ``apply()``, which may be repeated
+and raises ``RuntimeError`` where it cannot take effect, and ``undo()``. One that only changes a setting is a
+workaround, and names it in ``SETTING``.
 """
 
 from __future__ import annotations
@@ -28,12 +28,15 @@ class FixRefused(CannotRun):
     """The fix cannot take effect in this process."""
 
 
+# Two bugs with one cure have one file.
+_CURED_WITH: dict[str, str] = {}
 _holds: dict[str, int] = {}  # in the order applied; how many callers want each fix
 
 
 def available() -> tuple[str, ...]:
     """The ids of the bugs that have a fix."""
-    return tuple(sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)))
+    files = [module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if not module.ispkg]
+    return tuple(sorted([*files, *_CURED_WITH]))
 
 
 def active() -> tuple[str, ...]:
@@ -44,7 +47,7 @@ def active() -> tuple[str, ...]:
 def source(bug_id: str) -> Path:
     if bug_id not in available():
         raise BadInput(unknown("fix", bug_id, available()))
-    return Path(__file__).with_name(bug_id.replace("-", "_") + ".py")
+    return Path(__file__).with_name(_CURED_WITH.get(bug_id, bug_id).replace("-", "_") + ".py")
 
 
 def setting(bug_id: str) -> str:
@@ -80,22 +83,16 @@ def applied(*ids: str) -> Iterator[None]:
 
 
 def _module(bug_id: str) -> Any:
-    return importlib.import_module(f"{__name__}.{bug_id.replace('-', '_')}")
+    return importlib.import_module(f"{__name__}.{source(bug_id).stem}")
 
 
 def _release(ids: tuple[str, ...]) -> None:
-    for bug_id in ids:
+    for bug_id in reversed(ids):
         _holds[bug_id] -= 1
-    # Fixes can wrap the same method, so they come off in reverse, and those still wanted go back on.
-    order = list(_holds)
-    above = order[next((i for i, bug_id in enumerate(order) if not _holds[bug_id]), len(order)) :]
-    for bug_id in reversed(above):
-        _module(bug_id).undo()
-    for bug_id in above:
-        if _holds[bug_id]:
-            _module(bug_id).apply()
-        else:
+        if not _holds[bug_id]:
             del _holds[bug_id]
+            if source(bug_id) not in map(source, _holds):
+                _module(bug_id).undo()
     if not _holds:
         _process_settings().pop(__name__, None)
 
