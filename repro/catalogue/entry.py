@@ -74,15 +74,16 @@ class Fix:
 
     One that only changes a setting of the user's is a workaround, and ``setting`` is what they would type.
     ``refuses`` says whether it stops a cell that its bug strikes, and does not cure it. It refuses every cell on a
-    torch outside ``releases``, a version specifier.
+    torch outside ``releases``, a version specifier. ``brings`` are the bugs that it would uncover, and so cures too.
     """
 
     summary: str
     cost: str
-    overrides: Callable[[Cell], Mapping[str, object]] = lambda cell: {}
+    overrides: Callable[[Cell, Traits], Mapping[str, object]] = lambda cell, traits: {}
     setting: str = ""
     refuses: Callable[[Cell], bool] = lambda cell: False
     releases: str = ""
+    brings: tuple[str, ...] = ()
 
     def cures(self, cell: Cell, environment: Environment) -> bool:
         return Affected("torch", self.releases).covers(environment.torch) and not self.refuses(cell)

@@ -56,25 +56,34 @@ def signed_bug(failure: Failure, expected: Iterable[Bug]) -> str | None:
     return likely[0].id if likely else None
 
 
-def with_fixes(cell: Cell, fix_ids: Iterable[str]) -> Cell:
-    """The settings that are in force once the fixes have replaced some."""
+def hidden_behind(seen: str, cell: Cell, traits: Traits, environment: Environment) -> tuple[str, ...]:
+    """The other bugs that the cell triggers."""
+    return tuple(bug.id for bug in striking(cell, traits, environment) if bug.id != seen)
+
+
+def with_fixes(cell: Cell, traits: Traits, fix_ids: Iterable[str]) -> Cell:
+    """The settings that are in force once the fixes have replaced some. Each goes by what the script has set."""
+    changes: dict[str, object] = {}
     for bug_id in fix_ids:
         if fix := find(bug_id).fix:
-            cell = cell.changed(fix.overrides(cell))
-    return cell
+            changes.update(fix.overrides(cell, traits))
+    return cell.changed(changes)
 
 
 def cure(seen: str, cell: Cell, traits: Traits, environment: Environment) -> tuple[str, ...]:
-    """The fix for the bug that was seen, and for each that hides behind it or that those fixes bring on.
+    """The fix for the bug that was seen, and for each that hides behind it and that no fix so far brings along.
 
     Empty where they cannot make the cell match: one of them refuses it, or a bug without a fix strikes it too.
     """
     chosen: list[str] = []
+    covered: set[str] = set()
     waiting = [find(seen)]
-    while waiting := [bug for bug in waiting if bug.fix and bug.id not in chosen]:
-        chosen.append(waiting[0].id)
-        waiting = striking(with_fixes(cell, chosen), traits, environment)
-    fixed = with_fixes(cell, chosen)
+    while fixable := [(bug.id, bug.fix) for bug in waiting if bug.fix and bug.id not in covered]:
+        bug_id, fix = fixable[0]
+        chosen.append(bug_id)
+        covered.update([bug_id, *fix.brings])
+        waiting = striking(with_fixes(cell, traits, chosen), traits, environment)
+    fixed = with_fixes(cell, traits, chosen)
     for bug in (*map(find, chosen), *striking(fixed, traits, environment)):
         if not bug.fix or not bug.fix.cures(fixed, environment):
             return ()

@@ -7,6 +7,7 @@ import argparse
 from .. import catalogue, diffs, fixes
 from ..core.errors import BadInput
 from ..report import bugs as report
+from ..report.standalone_fix import standalone
 from .files import add_json_option, write_json
 
 
@@ -14,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bug", nargs="?", metavar="BUG", help="show this bug in full")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--diff", action="store_true", help="print a change to upstream's source, for patch -p1")
-    form.add_argument("--patch", action="store_true", help="print the file of the bug's fix, ready to copy")
+    form.add_argument("--patch", action="store_true", help="print the bug's fix as one file, ready to copy")
     add_json_option(parser)
 
 
@@ -25,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     elif not options.patch:
         output = (report.details(bug) if bug else report.listing(catalogue.bugs())) + "\n"
     elif bug and bug.fix:
-        output = fixes.source(bug.id).read_text(encoding="utf-8")
+        output = standalone(bug)
     else:
         problem = f"{bug.id} has no patch, only advice: ddp-repro bugs {bug.id}" if bug else "--patch needs a BUG"
         raise BadInput(f"{problem}. These have a patch: {', '.join(fixes.available())}.")

@@ -22,8 +22,11 @@ class ObservedRank(TrainingEnded):
 
     @property
     def checkpointing(self) -> str:
-        """Whether layers ran again during a backward, and if so, whether inside a nested one."""
-        every = sum(self.backwards, ())
+        """Whether layers ran again during a backward, and if so, whether inside a nested one.
+
+        The first step does not count, as the workaround for checkpoint-ready-twice needs it to see the fault.
+        """
+        every = sum(self.backwards[1:] or self.backwards, ())
         if not any(backward.recomputed for backward in every):
             return "none"
         return "reentrant" if any(backward.reentered for backward in every) else "non_reentrant"

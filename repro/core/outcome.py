@@ -173,7 +173,10 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A cell's whole result. ``bug`` explains what was seen; ``surprise`` says how that differs from the prediction."""
+    """A cell's whole result. ``bug`` explains what was seen; ``surprise`` says how that differs from the prediction.
+
+    ``hidden`` are the bugs that the catalogue expects the cell to have behind that one.
+    """
 
     cell: Cell
     prediction: Prediction
@@ -183,6 +186,13 @@ class Outcome:
     bug: str | None = None
     fixed: Fixed | None = None
     surprise: str = ""
+    hidden: tuple[str, ...] = ()
+
+    @property
+    def bugs(self) -> list[str]:
+        """The one that was seen comes first. In an early file, only the fixes tell of the others."""
+        found = [self.bug, *self.hidden, *(self.fixed.fixes if self.fixed else ())]
+        return list(dict.fromkeys(filter(None, found)))
 
     @property
     def as_expected(self) -> bool:

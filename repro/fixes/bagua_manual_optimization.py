@@ -4,33 +4,30 @@ Around a manual training step, Lightning sets require_backward_grad_sync on the 
 torch's DDP. Bagua's wrapper has only a read-only property, for a flag that belongs to wrapper.inner. So
 the strategy overrides training_step, and gives its wrapper the missing setter.
 
-Assumes that a subclass's own training_step calls its parent's. If not, Lightning's error stays, before any update.
-
 Upstream: https://github.com/Lightning-AI/pytorch-lightning/issues/12534
 Versions: pytorch-lightning 1.6.0 to 1.8.0. On later 1.x releases it changes nothing.
-Cost: none.
-Use: call apply() at the top level of the script, so that spawned ranks run it too.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
+
+from .shared.patching import Cure, Patches, apply_and_undo
 
 _FLAG = "require_backward_grad_sync"
-_strategy: Any = None
 
 
-def _training_step(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _training_step(original: Callable[..., Any], strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     wrapper = type(strategy.model)
     flag = getattr(wrapper, _FLAG, None)
-    if isinstance(flag, property) and flag.fset is None:
+    if isinstance(flag, property) and flag.fset is None:  # the wrapper keeps the setter after the undo
         writable = flag.setter(lambda model, value: setattr(model.inner, _FLAG, value))
         strategy.model.__class__ = type(wrapper.__name__, (wrapper,), {_FLAG: writable})
-    return super(_strategy, strategy).training_step(*args, **kwargs)
+    return original(strategy, *args, **kwargs)
 
 
-def apply() -> None:
-    global _strategy
+@Cure
+def give_bagua_a_setter(patches: Patches) -> None:
     try:
         from pytorch_lightning.strategies import BaguaStrategy
     except ImportError as error:
@@ -38,12 +35,7 @@ def apply() -> None:
             f"Bagua's strategy, which pytorch-lightning 1.6 to 1.9 have, is absent ({error}). Run without this fix."
         ) from error
     if "post_training_step" not in vars(BaguaStrategy):  # 1.8.1 has its own
-        _strategy, BaguaStrategy.training_step = BaguaStrategy, _training_step
+        patches.around(BaguaStrategy, "training_step", _training_step)
 
 
-def undo() -> None:
-    """Wrappers that have taken a step keep the setter."""
-    global _strategy
-    if _strategy is not None:
-        del _strategy.training_step
-        _strategy = None
+apply, undo = apply_and_undo("bagua-manual-optimization", give_bagua_a_setter)

@@ -5,24 +5,20 @@ the same parameters. If the unit is skipped there is none, and if other paramete
 parameter that has a part in the sum takes part in each reduction until it is sent, with zeros if need be, and the
 sum is laid out anew when another parameter comes in.
 
-Assumes that all ranks use the same layers, as FSDP does, and that the fix is applied between optimizer steps.
-
 Upstream: no report found.
 Versions: torch 2.6 to 2.14.
-Cost: a reduce-scatter of zeros for a unit that a micro-batch skips after an earlier one of the window has used it.
-Use: call apply() at the top level of the script, so that spawned ranks run it too.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import weakref
 from typing import Any, Callable
 
 import torch
 
-_originals: dict[tuple[Any, str], Any] = {}
+from .shared.patching import Cure, Patches, apply_and_undo
+
 _held: weakref.WeakSet[Any] = weakref.WeakSet()  # FSDP's records of the parameters that have a part in a partial sum
 
 
@@ -47,7 +43,7 @@ def _widened(partial: Any, records: list[Any]) -> Any:
             part.copy_(partial[start : start + part.numel()])
             start += part.numel()
     if start != partial.numel():
-        raise RuntimeError("hsdp-skipped-unit: a partial sum is older than the fix. Apply it between optimizer steps.")
+        raise reduce_what_is_held.refusal("a partial sum is older than the fix. Apply it between optimizer steps.")
     return wider
 
 
@@ -62,25 +58,16 @@ def _reduce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def _patch(owner: Any, name: str, patch: Callable[..., Any]) -> None:
-    _originals[owner, name], original = vars(owner)[name], getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: patch(original, *args, **kwargs)))
-
-
-def apply() -> None:
-    if _originals:
-        return
+@Cure
+def reduce_what_is_held(patches: Patches) -> None:
     try:
         from torch.distributed.fsdp._fully_shard import _fsdp_param_group as units
     except ImportError as error:
         raise RuntimeError(f"torch {torch.__version__} has no fully_shard. Run without this fix.") from error
     if "partial_reduce_output" not in inspect.signature(units.foreach_reduce).parameters:
         raise RuntimeError(f"torch {torch.__version__} keeps partial sums elsewhere. Use set_requires_gradient_sync().")
-    _patch(units.FSDPParamGroup, "post_backward", _post_backward)
-    _patch(units, "foreach_reduce", _reduce)
+    patches.around(units.FSDPParamGroup, "post_backward", _post_backward)
+    patches.around(units, "foreach_reduce", _reduce)
 
 
-def undo() -> None:
-    while _originals:
-        (owner, name), original = _originals.popitem()
-        setattr(owner, name, original)
+apply, undo = apply_and_undo("hsdp-skipped-unit", reduce_what_is_held)

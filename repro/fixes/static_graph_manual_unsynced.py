@@ -4,77 +4,63 @@ With static_graph=True, the first all-reduce is started by a node that DDP adds 
 Lightning's manual_backward runs inside that forward, before the node exists, so the reducer never ends
 its first iteration and the ranks never sync. This starts that all-reduce after the first manual backward.
 
-It wraps the strategy's backward, since a subclass's own post_backward need not call its parent's.
-Assumes, and raises otherwise: the first manual backward syncs, unless static-graph-accumulation is fixed too.
-
 Upstream: https://github.com/Lightning-AI/pytorch-lightning/issues/18086
-Versions: Lightning before 2.6. On later releases only the refusal is left.
-Cost: none.
-Use: call apply() at the top level of the script, so that spawned ranks run it too.
+Versions: Lightning before 2.6, which has a cure of its own.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import weakref
 from typing import Any, Callable
 
-_patched: list[Any] = []
-_started: weakref.WeakSet[Any] = weakref.WeakSet()
+from .shared.patching import Cure, Patches, apply_and_undo
+
+_started: weakref.WeakSet[Any] = weakref.WeakSet()  # reducers
 
 
-def _backward_of(strategy_class: Any) -> Callable[..., Any]:
-    def backward(strategy: Any, *args: Any, **kwargs: Any) -> Any:
-        ddp = strategy.model
-        manual = not strategy.lightning_module.automatic_optimization
-        first = manual and getattr(ddp, "static_graph", False) and ddp.reducer not in _started and not _is_trained(ddp)
-        if first:
-            _refuse_unsynced(ddp)
-            _started.add(ddp.reducer)
-        result = super(strategy_class, strategy).backward(*args, **kwargs)
-        if first and "post_backward" not in vars(strategy_class) and not _is_trained(ddp):  # 2.6 has its own
-            _end_first_iteration(ddp)
-        return result
+def _manual_backward(cured: bool, original: Callable[..., Any], strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ddp = strategy.model
+    static = getattr(ddp, "static_graph", False) and not strategy.lightning_module.automatic_optimization
+    first = static and ddp.reducer not in _started and not _has_learnt(ddp)
+    if first:
+        _refuse_unsynced(ddp)
+        _started.add(ddp.reducer)
+    result = original(strategy, *args, **kwargs)
+    if first and not cured and not _has_learnt(ddp):
+        ddp.reducer._delay_all_reduce()  # private, and unchanged since torch 1.9
+        if getattr(ddp, "num_iterations", None) == 1:
+            # Up to torch 2.0.1 only a forward ends the iteration, and another backward may come first.
+            ddp.num_iterations += 1
+            ddp.reducer.prepare_for_forward()
+    return result
 
-    return backward
 
-
-def _is_trained(ddp: Any) -> bool:
+def _has_learnt(ddp: Any) -> bool:
     return getattr(ddp, "num_iterations", 0) > 1 or getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
 
 
 def _refuse_unsynced(ddp: Any) -> None:
     can_wait = hasattr(ddp.reducer._delay_all_reduce, "__wrapped__")  # by the fix for static-graph-accumulation
     if not ddp.require_backward_grad_sync and not can_wait:
-        raise RuntimeError(
-            "static-graph-manual-unsynced: the first manual backward is under no_sync, where static_graph=True "
-            "cannot learn the graph. Apply the fix for static-graph-accumulation too, or turn static_graph off."
+        raise end_the_first_iteration.refusal(
+            "the first manual backward is under no_sync, where static_graph=True cannot learn the graph. "
+            "Apply the fix for static-graph-accumulation too, or turn static_graph off."
         )
 
 
-def _end_first_iteration(ddp: Any) -> None:
-    ddp.reducer._delay_all_reduce()  # private, and unchanged since torch 1.9
-    if getattr(ddp, "num_iterations", None) == 1:
-        # Up to torch 2.0.1 only a forward ends the iteration, and another backward may come first.
-        ddp.num_iterations += 1
-        ddp.reducer.prepare_for_forward()
-
-
-def apply() -> None:
+@Cure
+def end_the_first_iteration(patches: Patches) -> None:
     strategies = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        try:
+        with contextlib.suppress(ImportError):
             strategies.append(importlib.import_module(f"{package}.strategies").DDPStrategy)
-        except ImportError:
-            continue
     if not strategies:
         raise RuntimeError("Lightning 1.6 or later is not installed. Run without this fix.")
-    for strategy in strategies:
-        if strategy not in _patched:
-            strategy.backward = _backward_of(strategy)
-            _patched.append(strategy)
+    for strategy in strategies:  # not post_backward, as that of a subclass need not call its parent's
+        patches.around(strategy, "backward", functools.partial(_manual_backward, "post_backward" in vars(strategy)))
 
 
-def undo() -> None:
-    while _patched:
-        del _patched.pop().backward
+apply, undo = apply_and_undo("static-graph-manual-unsynced", end_the_first_iteration)

@@ -47,8 +47,9 @@ class Prover:
         fix_ids = catalogue.cure(seen.bug, cell, self.traits(cell), environment) if seen.bug else ()
         fixed = Fixed(fix_ids, self.attempt(cell, fix_ids, prepare)) if fix_ids else None
         surprise = catalogue.surprise(seen.prediction, seen.attempt, seen.bug, fixed.attempt if fixed else None)
+        hidden = catalogue.hidden_behind(seen.bug, cell, self.traits(cell), environment) if seen.bug else ()
         where = environment.backend, environment.device
-        return Outcome(cell, seen.prediction, seen.attempt, *where, seen.bug, fixed, surprise)
+        return Outcome(cell, seen.prediction, seen.attempt, *where, seen.bug, fixed, surprise, hidden)
 
     def attempt(self, cell: Cell, fix_ids: Sequence[str] = (), prepare: Prepare | None = None) -> Attempt:
         """Train the cell once and judge it. Each rank applies the fixes, then calls ``prepare``."""
@@ -120,7 +121,7 @@ class _CellExperiment(Experiment):
         return launch if launch.failures else None
 
     def compare(self, ranks: Sequence[Trace], folder: Path) -> Attempt:
-        cell = catalogue.with_fixes(self._cell, self.fixes)
+        cell = catalogue.with_fixes(self._cell, self._prover.traits(self._cell), self.fixes)
         replay, large_batch, excuse = read_trace(folder, "replay"), read_trace(folder, "large_batch"), ""
         if cell.has_own_workload:
             if reason := repeatability.not_repeatable(ranks, replay, read_trace(folder, "again")):

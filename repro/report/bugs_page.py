@@ -27,7 +27,7 @@ _COMMANDS = """\
 | command | what it does |
 |---|---|
 | `ddp-repro bugs` | Lists the bugs. |
-| `ddp-repro bugs BUG` | Shows one. With `--patch`, prints the file of its fix. |
+| `ddp-repro bugs BUG` | Shows one. With `--patch`, prints its fix as one file. |
 | `ddp-repro run BUG` | Runs each variant of its reproduction on real ranks, and compares it with one device. |
 | `ddp-repro run BUG --fix` | Does the same with the fix applied. Every variant must then match. |
 | `ddp-repro run BUG --original` | Runs on the report's own stack, which uv builds once in a cached environment. |

@@ -39,6 +39,7 @@ def _flattened(outcome: Outcome) -> dict[str, Any]:
         "cell": outcome.cell.settings(),
         **_fields(outcome.attempt),
         "bug": outcome.bug,
+        **({"hidden": list(outcome.hidden)} if outcome.hidden else {}),
         "as_expected": outcome.as_expected,
         "expected": dataclasses.asdict(outcome.prediction),
         "surprise": outcome.surprise,

@@ -32,12 +32,11 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Panel:
-    """``bugs`` are the one that was seen, then those that lay behind it. ``export`` is empty if it would be refused."""
+    """``export`` is empty if it would be refused."""
 
     outcome: Outcome
     fails: bool
     parameters: str
-    bugs: list[str]
     matching_neighbours: list[Neighbour]
     rerun: str
     export: str
@@ -61,13 +60,12 @@ def _panels(results: Results, settings: Sequence[grid.Settings], choices: Mappin
             matches[tuple(settings[index].values())] = index
     for outcome, own in zip(results.outcomes, settings):
         fails = outcome.attempt.verdict in headline.FAILING
-        bugs = dict.fromkeys(filter(None, [outcome.bug, *(outcome.fixed.fixes if outcome.fixed else ())]))
         neighbours = list(_matching_neighbours(own, choices, matches)) if fails else []
         exportable = not outcome.cell.has_own_workload and outcome.attempt.verdict is not Verdict.UNSUPPORTED
         export = " ".join(summary.export_words(outcome.cell)) if exportable else ""
         difference = first_difference(outcome.attempt.measures)
         parameters = some(difference.parameters) if difference else ""
-        yield Panel(outcome, fails, parameters, list(bugs), neighbours, " ".join(reruns[outcome.cell]), export)
+        yield Panel(outcome, fails, parameters, neighbours, " ".join(reruns[outcome.cell]), export)
 
 
 def _packed(panels: Iterable[str]) -> str:
@@ -88,7 +86,7 @@ def _bundles(panels: Sequence[Panel], draw: Callable[[Panel], str]) -> Iterator[
 def _grid_cell(outcome: Outcome, settings: grid.Settings, choices: Mapping[str, list[str]]) -> list[object]:
     """In the order in which matrix.js names them."""
     places = [choices[axis].index(value) for axis, value in settings.items()]
-    return [outcome.cell.id, places, outcome.attempt.verdict, outcome.final.verdict, outcome.bug, outcome.as_expected]
+    return [outcome.cell.id, places, outcome.attempt.verdict, outcome.final.verdict, outcome.bugs, outcome.as_expected]
 
 
 def _surprises(results: Results) -> dict[str, list[str]]:

@@ -25,7 +25,7 @@ class BugSummary:
     trigger: str
     fix: str
     fix_kind: str
-    fixes: list[str]  # its own, and those without which none of its cells was cured
+    fixes: list[str]  # its own, and each that any of its cells needed
 
 
 def count(number: int, noun: str = "cell") -> str:
@@ -77,25 +77,32 @@ def _what_the_fix_did(bug_id: str, bug: Bug | None, struck: Sequence[Outcome]) -
     return f"{description}{cured} of {tried} then match{also}"
 
 
+def _cells(bug_id: str, struck: Sequence[Outcome]) -> str:
+    shown = [outcome for outcome in struck if outcome.bug == bug_id]
+    verdicts = ", ".join(sorted({str(outcome.attempt.verdict) for outcome in shown}))
+    if len(shown) < len(struck):
+        verdicts = f"{len(shown)} {verdicts}, " if shown else ""
+        verdicts += f"{len(struck) - len(shown)} where another bug shows first"
+    return f"{count(len(struck))} ({verdicts})"
+
+
 def _bug_summary(bug_id: str, struck: Sequence[Outcome], outcomes: Sequence[Outcome]) -> BugSummary:
     bug = catalogue.known(bug_id)
     title, advice = (bug.title, bug.advice) if bug else ("", "")
-    verdicts = ", ".join(sorted({str(outcome.attempt.verdict) for outcome in struck}))
     fix = _what_the_fix_did(bug_id, bug, struck)
     kind = "advice"
     if fix:
         kind = bug.fix.kind if bug and bug.fix else "fix"
-    cells = f"{count(len(struck))} ({verdicts})"
-    companions = [other for other in _other_fixes(bug_id, struck) if _needed_by_all(other, struck)]
-    return BugSummary(bug_id, title, cells, trigger(bug_id, outcomes), fix or advice, kind, [bug_id, *companions])
+    fixes = [bug_id, *_other_fixes(bug_id, struck)]
+    return BugSummary(bug_id, title, _cells(bug_id, struck), trigger(bug_id, outcomes), fix or advice, kind, fixes)
 
 
 def by_bug(results: Results) -> list[BugSummary]:
-    """The bug that struck most cells comes first."""
+    """The bug that most cells have comes first."""
     struck = defaultdict(list)
     for outcome in results.outcomes:
-        if outcome.bug:
-            struck[outcome.bug].append(outcome)
+        for bug_id in outcome.bugs:
+            struck[bug_id].append(outcome)
     worst_first = sorted(struck, key=lambda bug_id: -len(struck[bug_id]))
     return [_bug_summary(bug_id, struck[bug_id], results.outcomes) for bug_id in worst_first]
 

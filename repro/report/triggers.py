@@ -106,12 +106,12 @@ def _constant_settings(ran: Sequence[Cell], named: set[str]) -> list[str]:
 
 
 def trigger(bug: str, outcomes: Sequence[Outcome]) -> str:
-    """The settings that tell the cells which showed the bug from the others that ran."""
+    """The settings that tell the cells which have the bug from the others that ran."""
     failing, passing = [], []
     for outcome in outcomes:
         if outcome.attempt.verdict in (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE):
             continue
-        if outcome.bug == bug:
+        if bug in outcome.bugs:
             failing.append(outcome.cell)
         else:
             passing.append(outcome.cell)

@@ -1,13 +1,16 @@
-"""Where checkpointing differs without reentrance. Each function that takes no fixture runs in a rank."""
+"""checkpoint-ready-twice, on blocks that differ without reentrance. Functions without a fixture run in a rank."""
 
 import pytest
 
 from repro import fixes
 
 BUG = "checkpoint-ready-twice"
+REPEATABLE = ("dropout", "in_place_relu", "detached_output", "nested", "autocast", "subclass")
+NEED_REENTRANCE = ("inner_backward", "transform")
 
 
-def gradients(kind, checkpointed):
+def train(kind, repeats, wrapped):
+    """The gradients of three steps, and whether the block's last forward ran with a graph, as without reentrance."""
     import torch
     from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
@@ -16,67 +19,87 @@ def gradients(kind, checkpointed):
         def backward(context, gradient):
             return CheckpointFunction.backward(context, 2 * gradient)
 
-    def call(block, x):
-        return checkpoint(block, x, use_reentrant=True) if checkpointed else block(x)
-
-    def inner_gradient(x):
-        return torch.autograd.grad(layer(x).sin().sum(), x, create_graph=True)[0]
-
     def inner_backward(x):
-        layer(x.detach()).sum().backward()
+        if torch.is_grad_enabled():
+            extra.square().backward()
         return layer(x)
 
+    def block(x):
+        graphs.append(torch.is_grad_enabled())
+        return blocks.get(kind, layer)(x)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast", cache_enabled=False):
+                for _ in range(repeats):
+                    graphs.clear()
+                    x = (
+                        Doubling.apply(block, True, x)
+                        if kind == "subclass"
+                        else checkpoint(block, x, use_reentrant=True)
+                    )
+            return x
+
     torch.manual_seed(0)
-    layer, x, widths = torch.nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True), iter([4, 2, 2])
+    model, graphs, gradients, extra = Model(), [], [], torch.ones((), requires_grad=True)
+    layer = model.layer = torch.nn.Linear(4, 4)
     blocks = {
         "dropout": lambda x: torch.nn.functional.dropout(layer(x)).sin(),
         "in_place_relu": lambda x: layer(layer(x).relu_()),
         "detached_output": lambda x: layer(x) + layer(x).detach(),
-        "nested": lambda x: call(layer, call(layer, x).sin()),
-        "inner_gradient": inner_gradient,
+        "nested": lambda x: checkpoint(torch.sin, layer(x), use_reentrant=True),
         "inner_backward": inner_backward,
-        "overwrites_activation": lambda x: layer(layer(x).sigmoid().mul_(2)),
-        "overwrites_input": lambda x: layer(x.mul_(2)),
-        "differs": lambda x: layer(x)[:, : next(widths)].sin(),
+        "transform": torch.func.grad(lambda x: layer(x).sin().sum()),
     }
-    with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
-        if kind == "subclass":
-            output = Doubling.apply(layer, True, x) if checkpointed else 2 * layer(x)
-        else:
-            output = call(blocks.get(kind, layer), x + 1)
-    output.sum().backward()
-    return x.grad, layer.weight.grad
+    network = torch.nn.parallel.DistributedDataParallel(model) if wrapped else model
+    for _ in range(3):
+        output = network(torch.randn(3, 4, requires_grad=True))
+        output.sum().backward()
+        gradients.append([layer.weight.grad.clone(), extra.grad])
+    return gradients, graphs[0]
 
 
-def compare(kinds):
+def converted(kinds, repeats):
     import torch
 
+    found = {}
     for kind in kinds:
         with fixes.applied(BUG):
-            seen = gradients(kind, True)
-        torch.testing.assert_close(seen, gradients(kind, False), msg=lambda text, kind=kind: f"{kind}: {text}")
-    return len(kinds)
+            seen, found[kind] = train(kind, repeats, wrapped=True)
+        wanted, _ = train(kind, repeats, wrapped=False)
+        torch.testing.assert_close(seen, wanted, msg=lambda text, kind=kind: f"{kind}: {text}")
+    return found
 
 
-def test_a_block_gives_the_gradients_that_it_gives_without_a_checkpoint(spawn):
-    kinds = ("dropout", "in_place_relu", "detached_output", "nested", "inner_gradient", "autocast", "subclass")
-    assert spawn(compare, kinds, world_size=1) == [len(kinds)]
+def test_a_job_with_the_bug_gets_the_setting_and_one_devices_gradients(spawn):
+    assert spawn(converted, REPEATABLE, 2) == [{kind: kind != "subclass" for kind in REPEATABLE}] * 2
+
+
+def test_a_healthy_job_stays_reentrant(spawn):
+    kinds = (*REPEATABLE, *NEED_REENTRANCE)
+    assert spawn(converted, kinds, 1) == [dict.fromkeys(kinds, False)] * 2
 
 
 def refusal(kind):
     with fixes.applied(BUG), pytest.raises(RuntimeError, match=f"^{BUG}: ") as refused:
-        gradients(kind, True)
+        train(kind, 2, wrapped=True)
     return str(refused.value)
 
 
-@pytest.mark.parametrize(
-    ("kind", "advice"),
-    [
-        ("overwrites_activation", "out-of-place"),
-        ("overwrites_input", "out-of-place"),
-        ("differs", "repeat itself"),
-        ("inner_backward", "Move it outside"),
-    ],
-)
-def test_a_block_that_cannot_be_recomputed_is_refused(spawn, kind, advice):
-    assert advice in spawn(refusal, kind, world_size=1)[0]
+@pytest.mark.parametrize("kind", NEED_REENTRANCE)
+def test_a_block_that_needs_reentrance_and_has_the_bug_is_refused(spawn, kind):
+    assert "do not checkpoint it" in spawn(refusal, kind)[0]
+
+
+def gradient_behind_a_frozen_input():
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    layer = torch.nn.Linear(2, 1)
+    with fixes.applied(BUG):
+        checkpoint(layer, torch.ones(2), use_reentrant=True).backward()
+    return layer.weight.grad.tolist()
+
+
+def test_a_block_whose_gradients_reentrance_would_drop_gets_the_setting_at_once(spawn):
+    assert spawn(gradient_behind_a_frozen_input, world_size=1) == [[[1.0, 1.0]]]

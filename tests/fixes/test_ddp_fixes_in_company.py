@@ -56,7 +56,9 @@ def test_static_graph_accumulates_in_unequal_windows(launcher, options):
         *({"hook": hook} for hook in HOOKS),
         *({"wrapper": wrapper} for wrapper in ("subclass", "own_group", "copied", "compiled")),
         pytest.param({"model": "scripted"}, marks=pytest.mark.torchscript),
-        *({"model": model} for model in ("opaque", "checkpointed")),
+        *({"model": model} for model in ("opaque", "checkpointed", "checkpointed_twice")),
+        *({"hook": hook, "applied": "wrapped", "wrapper": "own_group"} for hook in ("summing", "builtin")),
+        {"hook": "summing", "pattern": "two_backwards", "gradient_as_bucket_view": True},
         *({"pattern": pattern} for pattern in ("two_forwards", "two_backwards", "inputs", "penalty")),
         {"model": "sparse", "branch": "always"},
         {"wrapper": "join", "branch": "at_first", "windows": ((2, 2), (2, 0), (2, 0))},
@@ -78,12 +80,6 @@ def test_each_workaround_searches_alike(launcher, bugs, options):
     assert error_of(train(launcher, *bugs, static_graph=CHANGED in bugs, branch="later", **options)) == ""
 
 
-def test_the_workarounds_that_search_share_their_text():
-    texts = [fixes.source(bug).read_text() for bug in (UNUSED, MULTI, CHANGED)]
-    shared = texts[0][texts[0].index("# From here") : texts[0].index("def apply")]
-    assert [shared in text for text in texts] == [True] * 3
-
-
 @pytest.mark.parametrize(
     ("bug", "options", "advice"),
     [
@@ -93,10 +89,8 @@ def test_the_workarounds_that_search_share_their_text():
         ),
         (ACCUMULATION, {"static_graph": True, "wrapper": "join", "windows": ((2, 0),)}, "one whole step"),
         (ACCUMULATION, {"static_graph": True, "pattern": "two_backwards"}, "Add the losses up"),
-        (UNUSED, {"model": "checkpointed_twice"}, "use_reentrant=False"),
         (UNUSED, {"model": "sparse", "branch": "never"}, "sparse=False"),
-        (UNUSED, {"hook": "summing", "pattern": "two_backwards"}, "Add the losses up"),
-        (CHANGED, {"static_graph": True, "hook": "fp16", "applied": "wrapped"}, "before the model is wrapped"),
+        (UNUSED, {"wrapper": "join", "pattern": "two_backwards"}, "Add the losses up"),
     ],
     ids=label,
 )
@@ -110,16 +104,7 @@ def apply_too_late(bug, obstacle):
     import torch
     from torch.nn.parallel import DistributedDataParallel
 
-    def wrap():
-        return DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=bug == CHANGED)
-
-    if obstacle.startswith("python_reducer"):
-        torch._dynamo.config.optimize_ddp = "python_reducer"
-    if obstacle == "python_reducer_afterwards":
-        with fixes.applied(bug), pytest.raises(RuntimeError) as refusal:
-            wrap()
-        return str(refusal.value)
-    ddp = wrap()
+    ddp = DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=bug == CHANGED)
     if obstacle == "frozen":
         ddp.module.bias.requires_grad_(False)
     if obstacle == "mid_window":
@@ -135,8 +120,6 @@ def apply_too_late(bug, obstacle):
 @pytest.mark.parametrize(
     ("bug", "obstacle", "reason"),
     [
-        (UNUSED, "python_reducer", "Python reducer"),
-        (MULTI, "python_reducer_afterwards", "Python reducer"),
         (CHANGED, "frozen", "parameters frozen"),
         (UNUSED, "mid_window", "not synced yet"),
     ],

@@ -1,6 +1,5 @@
 """Fixes as users apply them. Everything that touches torch runs in a rank."""
 
-import ast
 import json
 import subprocess
 import sys
@@ -23,11 +22,8 @@ PATCHED_ON_DEMAND = (
 )
 
 
-def test_every_fix_is_in_the_catalogue_and_stands_alone():
+def test_every_fix_is_in_the_catalogue():
     assert set(fixes.available()) == {bug.id for bug in catalogue.bugs() if bug.fix}
-    for bug in fixes.available():
-        imports = [n for n in ast.walk(ast.parse(fixes.source(bug).read_text())) if isinstance(n, ast.ImportFrom)]
-        assert not any(node.level or node.module.startswith("repro") for node in imports), bug
 
 
 def test_an_unknown_fix_names_the_nearest():
@@ -86,7 +82,7 @@ def apply_and_undo():
         importlib.import_module(package)
     before = everything()
     for bug in HERE:
-        importlib.import_module(f"repro.fixes.{bug.replace('-', '_')}")
+        importlib.import_module(f"repro.fixes.{fixes.source(bug).stem}")
     seen = {"import": changed(before)}
     for bug in HERE:
         with fixes.applied(bug), fixes.applied(bug):
@@ -175,19 +171,18 @@ def test_a_fix_works_after_the_model_is_wrapped(launcher, bug, options):
     assert max(cured.values()) < 1e-6
 
 
-def apply_beside_a_comm_hook():
+def apply_after_freezing():
     import torch
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    ddp.register_comm_hook(None, fp16_compress_hook)
-    with pytest.raises(fixes.FixRefused, match=r"unused-parameters cannot take effect.*comm hook"):
+    ddp.module.bias.requires_grad_(False)
+    with pytest.raises(fixes.FixRefused, match=r"unused-parameters cannot take effect.*frozen"):
         fixes.apply("checkpoint-ready-twice", "unused-parameters")
     return fixes.active()
 
 
 def test_a_fix_that_cannot_take_effect_refuses_and_applies_nothing(spawn):
-    assert spawn(apply_beside_a_comm_hook, backend="gloo") == [(), ()]
+    assert spawn(apply_after_freezing, backend="gloo") == [(), ()]
 
 
 UNDER_DDP_SPAWN = """

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from repro import catalogue, cli, fixes, reproductions
+from repro import catalogue, cli, reproductions
 from repro.core.outcome import Environment, Origin, Verdict
 from repro.matrix import reproduce
 from repro.report.bugs_page import page
@@ -191,12 +191,6 @@ def test_bugs_shows_one_in_full(command):
     assert (status, [entry["id"] for entry in result["bugs"]]) == (0, [STASHING])
     for text in (bug.cause, bug.trigger, "torch>=1.5", *bug.links, bug.fix.cost, bug.original.note):
         assert text in output
-
-
-@pytest.mark.parametrize("bug_id", fixes.available())
-def test_patch_prints_exactly_the_fixs_file(bug_id, capsys):
-    assert cli.main(["bugs", bug_id, "--patch"]) == 0
-    assert capsys.readouterr().out == fixes.source(bug_id).read_text()
 
 
 @pytest.mark.parametrize("bug_id", reproductions.available())

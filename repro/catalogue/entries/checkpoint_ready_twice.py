@@ -1,9 +1,9 @@
 from ...core.cell import Cell, Checkpointing, Traits
-from ...core.outcome import Environment, Verdict
+from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 
-def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+def _triggers(cell: Cell, traits: Traits) -> bool:
     twice = traits.checkpoints_a_parameter_twice or cell.find_unused_parameters
     return cell.uses_reducer and cell.checkpointing is Checkpointing.REENTRANT and twice and not cell.static_graph
 
@@ -24,15 +24,14 @@ BUG = Bug(
     signatures=(
         r"Expected to mark a variable ready only once",
         r"has been marked as ready twice",
-        r"as the workaround for checkpoint-ready-twice does",
     ),
     fix=Fix(
         setting="use_reentrant=False",
         summary="blocks are still recomputed",
-        cost="Needs torch 1.11. The forward pass keeps its autograd graph, and a block's activations "
-        "until that block returns.",
-        overrides=lambda cell: (
-            {"checkpointing": Checkpointing.NON_REENTRANT} if cell.checkpointing is Checkpointing.REENTRANT else {}
+        cost="The forward pass keeps its autograd graph. Until a backward has shown the fault, checkpoints stay "
+        "reentrant, and their backward is synced after it has run and not during it.",
+        overrides=lambda cell, traits: (
+            {"checkpointing": Checkpointing.NON_REENTRANT} if _triggers(cell, traits) else {}
         ),
     ),
     original=OriginalStack(
@@ -42,5 +41,5 @@ BUG = Bug(
         note="The report names no torch version. The line numbers of its three torch frames are those of 2.6.0.",
     ),
     onset=Onset.FIRST_BACKWARD,
-    strikes=_strikes,
+    strikes=lambda cell, traits, stack: _triggers(cell, traits),
 )

@@ -22,9 +22,9 @@ BUG = Bug(
     fix=Fix(
         setting="find_unused_parameters=True",
         summary="DDP searches for unused parameters in each backward, without the false warning",
-        cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
-        "backward, which still sends the buckets of the whole model.",
-        overrides=lambda cell: {} if cell.static_graph or cell.find_unused_parameters else unused_parameters.SEARCH,
+        cost=f"{unused_parameters.SEARCH_COST} Each still sends the buckets of the whole model.",
+        overrides=unused_parameters.search_on,
+        brings=unused_parameters.BROUGHT_BY_THE_SEARCH,
     ),
     original=OriginalStack("3.10", ("torch==2.1.0", "pytorch-lightning==2.1.0"), "2023-10-31"),
     onset=Onset.NEXT_FORWARD,

@@ -33,9 +33,9 @@ BUG = Bug(
     fix=Fix(
         setting="find_unused_parameters=True in place of static_graph=True",
         summary="DDP searches for unused parameters in each backward",
-        cost="Gives up static_graph, for two walks of the autograd graph and one small all-reduce in each synced "
-        "backward. A block in two reentrant checkpoints then needs the workaround for checkpoint-ready-twice too.",
-        overrides=lambda cell: {**unused_parameters.SEARCH, "static_graph": False} if cell.static_graph else {},
+        cost=unused_parameters.SEARCH_COST,
+        brings=unused_parameters.BROUGHT_BY_THE_SEARCH,
+        overrides=lambda cell, traits: {**unused_parameters.SEARCH, "static_graph": False} if cell.static_graph else {},
         refuses=lambda cell: not cell.uses_reducer,
     ),
     onset=Onset.NEXT_FORWARD,

@@ -1,8 +1,19 @@
+from ...core.cell import Cell, Traits
 from ...core.outcome import Verdict
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 # A workaround that turns the search on must not wake skip_all_reduce_unused_params, which has bugs of its own.
 SEARCH = {"find_unused_parameters": True, "skip_all_reduce_unused_params": False}
+BROUGHT_BY_THE_SEARCH = ("checkpoint-ready-twice", "join-unused-zero-gradient")
+SEARCH_COST = (
+    "Two walks of the autograd graph, a Python hook for each parameter, and a small all-reduce in each synced "
+    "backward. One with a reentrant checkpoint, and any before torch 2.1, is synced after it has run and not during it."
+)
+
+
+def search_on(cell: Cell, traits: Traits) -> dict[str, bool]:
+    return {} if cell.static_graph or cell.find_unused_parameters else SEARCH
+
 
 BUG = Bug(
     id="unused-parameters",
@@ -24,9 +35,9 @@ BUG = Bug(
     fix=Fix(
         setting="find_unused_parameters=True",
         summary="DDP searches for unused parameters in each backward",
-        cost="Two walks of the autograd graph, one of them in Python, and one small all-reduce in each synced "
-        "backward. A block in two reentrant checkpoints needs the workaround for checkpoint-ready-twice too.",
-        overrides=lambda cell: {} if cell.static_graph or cell.find_unused_parameters else SEARCH,
+        cost=SEARCH_COST,
+        overrides=search_on,
+        brings=BROUGHT_BY_THE_SEARCH,
     ),
     original=OriginalStack(
         "3.10",

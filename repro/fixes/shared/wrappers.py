@@ -1,20 +1,48 @@
-"""Taking on DDP wrappers that are older than a fix."""
+"""Finding DDP wrappers, and taking on those that are older than a fix."""
 
 from __future__ import annotations
 
 import gc
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from .engine import accumulator_of
 from .patching import Cure, Patches
+
+BEFORE_2_1 = not hasattr(DistributedDataParallel, "_pre_forward")  # that release reworked the forward and the reducer
 
 
 def has_reducer(ddp: Any) -> bool:
     """Whether the usual reducer syncs it. torch._dynamo's optimize_ddp can choose one in Python instead."""
     return "reducer" in vars(ddp) and not getattr(ddp, "_use_python_reducer", False)
+
+
+def comm_hook_of(ddp: Any) -> str:
+    """Its name, or the empty string."""
+    return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def listen_for_gradients(parameters: list[Any], patches: Patches) -> list[int]:
+    """Returns a list that gains a parameter's index whenever a backward reaches it."""
+    reached: list[int] = []
+    for index, parameter in enumerate(parameters):
+        hook = accumulator_of(parameter).register_hook(lambda *_, index=index: reached.append(index))
+        patches.callback(hook.remove)
+    return reached
+
+
+def after_each_new_reducer(patches: Patches, note: Callable[[Any], None]) -> None:
+    """Call ``note(ddp)`` whenever a wrapper is built, copied or unpickled."""
+
+    def build(original: Callable[..., None], ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(ddp, *args, **kwargs)
+        if has_reducer(ddp):
+            note(ddp)
+
+    patches.around(DistributedDataParallel, "_ddp_init_helper", build)
 
 
 def existing_wrappers() -> list[Any]:
@@ -27,22 +55,11 @@ def existing_wrappers() -> list[Any]:
 
 def renew_reducer(ddp: Any, cure: Cure) -> None:
     """A reducer keeps its settings and its comm hook for good. This builds another, from the wrapper's attributes."""
-    facts = ddp._get_ddp_logging_data()
-    hook_name = facts.get("comm_hook", "")
+    hook_name = comm_hook_of(ddp)
     builtin = dist.BuiltinCommHookType.__members__.get(hook_name.partition("BuiltinCommHookType.")[2])
     hooks = getattr(ddp, "_comm_hooks", [])  # no record is kept before torch 2.3
-    named = ddp.module.named_parameters()
-    trainable = [p for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore]
     if getattr(ddp, "mixed_precision", None) or (hook_name and builtin is None and not hooks):
-        problem = "has a comm hook that cannot be moved"
-    elif len(trainable) < facts["num_parameter_tensors"]:
-        problem = "has had parameters frozen since it was wrapped"
-    elif not ddp.require_forward_param_sync and any(p.grad is not None and p.grad.norm() != 0 for p in trainable):
-        problem = "may hold gradients that are not synced yet"
-    else:
-        problem = ""
-    if problem:
-        raise cure.refusal(f"a DDP model {problem}. Apply this before the model is wrapped.")
+        raise cure.refusal("a DDP model has a comm hook that cannot be moved. Apply this before the model is wrapped.")
     group = ddp.process_group
     with Patches() as patches:  # unpickling is DDP's own way to build a reducer, but knows only the default group
         patches.replace(torch.nn.parallel.distributed, "_get_default_group", lambda: group)

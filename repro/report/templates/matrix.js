@@ -2,8 +2,8 @@
 
 const filters = document.getElementById("filters");
 const dialog = document.getElementById("detail");
-const cells = data.cells.map(([id, places, before, after, bug, asPredicted], index) => {
-  return { id, places, before, after, bug, asPredicted, index };
+const cells = data.cells.map(([id, places, before, after, bugs, asPredicted], index) => {
+  return { id, places, before, after, bugs, asPredicted, index };
 });
 
 let drawnFor = null; // the filters of the grid as it stands
@@ -27,7 +27,7 @@ function change(name, value) {
 
 function passes(cell, name, value, view) {
   if (!value || name === "view") return true;
-  if (name === "bug") return cell.bug === value;
+  if (name === "bug") return cell.bugs.includes(value);
   if (name === "verdict") return value === "surprise" ? !cell.asPredicted : cell[view] === value;
   return valueOf(cell, name) === value;
 }
