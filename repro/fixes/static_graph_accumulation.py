@@ -25,10 +25,16 @@ from .shared.wrappers import (
     BEFORE_2_1,
     after_each_new_reducer,
     existing_wrappers,
+    has_a_gradient,
     listen_for_gradients,
     renew_reducer,
 )
 
+_CHANGED = (
+    "Your training graph has changed in this iteration or under no_sync, which static_graph=True forbids. "
+    "Replace it with find_unused_parameters=True, as the workaround for static-graph-changed does."
+)
+_SECOND_BACKWARD = "DDP syncs one backward after a forward. Add the losses up, or run a forward before each backward."
 _graphs: weakref.WeakKeyDictionary[Any, _Graph] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -38,9 +44,10 @@ class _Graph:
     def __init__(self, ddp: Any) -> None:
         self.wrapper: Any = weakref.ref(ddp)
         self.parameters = ddp._build_params_for_reducer()[0]
-        self.learning = self.told = self.prepared = self.has_the_bug = False
+        self.learning = self.told = self.prepared = self.accumulates = False
         self.reached: list[int] = []
-        self.unused: list[Any] = []
+        self.used: set[int] = set()  # on this rank
+        self.unused: list[Any] = []  # on all ranks
 
     def _set_static_graph(self, original: Callable[..., None], reducer: Any) -> None:
         self.learning = True
@@ -80,40 +87,29 @@ class _Graph:
 
     def end_backward(self, ddp: Any) -> None:
         synced, self.prepared = self.prepared, False
+        reached = set(self.reached)
         self.reached.clear()
-        self.has_the_bug |= self.learning and not synced
+        self.accumulates |= not ddp.require_forward_param_sync  # which says that the last forward was a synced one
         if synced and self.learning:
+            self.used = reached
             ddp.reducer._delay_all_reduce()
-        if self.has_the_bug:
-            _refuse_what_the_crash_hid(ddp, synced, self.unused)
-
-
-def _refuse_what_the_crash_hid(ddp: Any, synced: bool, unused: list[Any]) -> None:
-    """Each of these would let the next update run on gradients that are not synced."""
-    if synced and hasattr(ddp.reducer, "_check_reducer_finalized"):
-        ddp.reducer._check_reducer_finalized()
-    if synced and any(parameter.grad is not None and parameter.grad.norm() != 0 for parameter in unused):
-        raise RuntimeError("Your training graph has changed: a parameter is used only under no_sync.")
-    if not synced and ddp.require_forward_param_sync:  # which says that the last forward was a synced one
-        raise learn_from_a_synced_backward.refusal(
-            "DDP syncs one backward after a forward, and this is a second. "
-            "Add the losses up, or run each forward directly before its backward."
-        )
+        # The crash hid these faults. Each would let the next update run on gradients that are not synced.
+        if self.accumulates and not synced and ddp.require_forward_param_sync:
+            raise learn_from_a_synced_backward.refusal(_SECOND_BACKWARD)
+        if self.accumulates and synced and (self.used - reached or any(map(has_a_gradient, self.unused))):
+            raise learn_from_a_synced_backward.refusal(_CHANGED)
 
 
 def _static_backward(run: Callable[[], None], losses: Any, inputs: Any) -> None:
     try:
         run()
-        for graph in list(_graphs.values()):
-            if graph.reached:
-                graph.end_backward(graph.wrapper())
     except RuntimeError as error:
         if "training graph has changed" not in str(error):
             raise
-        raise learn_from_a_synced_backward.refusal(
-            "Your training graph has changed in this iteration, which static_graph=True forbids. "
-            "Replace it with find_unused_parameters=True, as the workaround for static-graph-changed does."
-        ) from error
+        raise learn_from_a_synced_backward.refusal(_CHANGED) from error
+    for graph in list(_graphs.values()):
+        if graph.reached:
+            graph.end_backward(graph.wrapper())
 
 
 _static_backwards = Backwards(_static_backward)

@@ -48,9 +48,9 @@ def test_the_survey_sees_a_parameter_that_one_forward_uses_twice(prover, workloa
     assert prover.traits(Cell(workload=workload)).uses_a_parameter_twice is twice
 
 
-def test_a_workaround_is_not_expected_to_cure_the_python_reducer_which_it_refuses(prover):
+def test_the_workaround_also_cures_a_changed_graph_beside_the_python_reducer(prover):
     cell = Cell(static_graph=True, optimization="manual", workload="gan_toggle", compile="python_reducer")
     traits, stack = prover.traits(cell), Environment("2.16.0", "2.6.6")
     assert prediction.predict(cell, traits, stack).bug == "static-graph-changed"
     assert prediction.predict(cell.changed({"optimization": "automatic"}), traits, stack).bug is None
-    assert prediction.cure("static-graph-changed", cell, traits, stack) == ()
+    assert prediction.cure("static-graph-changed", cell, traits, stack) == ("static-graph-changed",)

@@ -36,7 +36,6 @@ BUG = Bug(
         cost=unused_parameters.SEARCH_COST,
         brings=unused_parameters.BROUGHT_BY_THE_SEARCH,
         overrides=lambda cell, traits: {**unused_parameters.SEARCH, "static_graph": False} if cell.static_graph else {},
-        refuses=lambda cell: not cell.uses_reducer,
     ),
     onset=Onset.NEXT_FORWARD,
     strikes=_strikes,

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .backward_sync import sync_what_is_reached
 from .patching import Cure, Patches
-from .wrappers import existing_wrappers, renew_reducer
+from .wrappers import existing_wrappers, has_a_gradient, renew_reducer
 
 
 def _changes(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _refuse_to_lose_gradients(ddp: Any, cure: Cure) -> None:
     trainable = ddp._build_params_for_reducer()[0]
     if len(trainable) < ddp._get_ddp_logging_data()["num_parameter_tensors"]:
         problem = "has had parameters frozen since it was wrapped"
-    elif not ddp.require_forward_param_sync and any(p.grad is not None and p.grad.norm() != 0 for p in trainable):
+    elif not ddp.require_forward_param_sync and any(map(has_a_gradient, trainable)):
         problem = "may hold gradients that are not synced yet"
     else:
         return

@@ -25,6 +25,11 @@ def comm_hook_of(ddp: Any) -> str:
     return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
 
 
+def has_a_gradient(parameter: Any) -> bool:
+    """zero_grad() may leave zeros."""
+    return parameter.grad is not None and bool(parameter.grad.norm() != 0)
+
+
 def listen_for_gradients(parameters: list[Any], patches: Patches) -> list[int]:
     """Returns a list that gains a parameter's index whenever a backward reaches it."""
     reached: list[int] = []
