@@ -211,8 +211,9 @@ def original_stacks(session: nox.Session) -> None:
 
 @nox.session
 def search(session: nox.Session) -> None:
-    """Let Hypothesis search far beyond the grid, from a new seed each time."""
-    pytest(session, "tests/fixes/test_search.py", "--hypothesis-show-statistics", DDP_REPRO_SEARCH="long")
+    """Search far beyond the grid, from a new seed each time, for a job that a fix does not cure or harms."""
+    searches = (f"tests/fixes/test_{name}.py" for name in ("search", "no_harm", "join_does_no_harm"))
+    pytest(session, *searches, "--hypothesis-show-statistics", DDP_REPRO_SEARCH="long")
 
 
 @nox.session

@@ -80,9 +80,10 @@ def _what_the_fix_did(bug_id: str, bug: Bug | None, struck: Sequence[Outcome]) -
 def _cells(bug_id: str, struck: Sequence[Outcome]) -> str:
     shown = [outcome for outcome in struck if outcome.bug == bug_id]
     verdicts = ", ".join(sorted({str(outcome.attempt.verdict) for outcome in shown}))
-    if len(shown) < len(struck):
-        verdicts = f"{len(shown)} {verdicts}, " if shown else ""
-        verdicts += f"{len(struck) - len(shown)} where another bug shows first"
+    if not shown:
+        verdicts = "another bug shows first"
+    elif len(shown) < len(struck):
+        verdicts = f"{len(shown)} {verdicts}, {len(struck) - len(shown)} where another bug shows first"
     return f"{count(len(struck))} ({verdicts})"
 
 

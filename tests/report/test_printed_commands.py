@@ -37,7 +37,7 @@ def test_a_bug_counts_the_cells_where_another_shows_first_and_prints_all_that_th
         "optimizer=zero",
         ["quiet", "loud"],
     )
-    assert found["rare"][0] == "1 cell (1 where another bug shows first)"
+    assert found["rare"][0] == "1 cell (another bug shows first)"
 
 
 def kinds_of_join(prover):
