@@ -1,105 +1,104 @@
 """Fix for trainer-loss-scale.
 
-The Trainer takes **kwargs in a model's forward to mean that its loss is divided by num_items_in_batch. It then does
-not divide by the accumulation steps, and multiplies by the processes. Most heads ignore the argument and return a
-plain mean. This runs the first micro-batch with two counts, and where the loss is the same, tells the Trainer so.
+The Trainer takes **kwargs in a model's forward to mean that its loss is a sum divided by num_items_in_batch, the count
+of labels in all micro-batches of a step. So it adds the micro-batches' losses up. But most heads return a plain mean,
+and others add one to the sum, as a router's loss does. Means must be averaged.
 
-A loss that uses the count, a compute_loss_func and loss_is_scaled_for_ga = True are left alone.
-Assumes, and raises otherwise: the first loss is finite and not zero on some rank, and one that ignores the count comes
-from the Trainer's own compute_loss. A subclass's may have made up for the factor already.
+With n micro-batches, the model is given count / n, and its loss is divided by n. For a term that uses the count the
+two cancel, and any other term is averaged. So there is no need to know which kind a model has.
 
 Upstream: https://github.com/huggingface/transformers/pull/34191 (where the argument came in)
 Versions: transformers 5. Tested on 5.27.
-Cost: two more forwards, without gradients, before the first step.
-Use: call apply() at the top level of the script, before training starts.
 """
 
 from __future__ import annotations
 
 import math
-import weakref
 from typing import Any, Callable
 
-# The second count is this many times the first, so that even a small term that uses it shows.
-_LARGER = 1_000_000
-_SAME = 0.02  # a few roundings in bfloat16, for kernels that are not deterministic
+import torch
 
-_originals: list[Callable[..., Any]] = []
-_measured: weakref.WeakSet[Any] = weakref.WeakSet()
+from .shared.count_watch import CountWatch, last_divisor
+from .shared.patching import Cure, Patches, apply_and_undo
 
 
-def _loss_with(count: Any, trainer: Any, model: Any, inputs: Any) -> float:
-    """It leaves the random state and the buffers as they were."""
-    import torch
-
-    device = trainer.args.device
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        with trainer.compute_loss_context_manager():
-            loss = trainer.compute_loss(model, dict(inputs), num_items_in_batch=count)
-        for buffer, kept in buffers:
-            buffer.copy_(kept)
-    return float(loss.float().mean())
+def _factors(trainer: Any, training: bool) -> tuple[int, int]:
+    """The processes and the accumulation steps over which the Trainer adds up losses on the strength of **kwargs."""
+    promise, args = getattr(trainer, "loss_is_scaled_for_ga", None), trainer.args
+    if promise or trainer.compute_loss_func is not None or not trainer.model_accepts_loss_kwargs:
+        return 1, 1
+    processes = trainer.accelerator.num_processes // getattr(trainer, "get_tp_size", lambda: 1)()
+    replicas = args.n_gpu if args.n_gpu > 1 else processes
+    steps = getattr(trainer, "current_gradient_accumulation_steps", args.gradient_accumulation_steps)
+    return replicas if args.average_tokens_across_devices else 1, steps if training and promise is None else 1
 
 
-def _ignores_the_count(trainer: Any, model: Any, inputs: Any, count: Any) -> bool:
-    """The ranks decide together, since one of them may have no label in its batch."""
-    import torch
-
-    model.train()
-    one = count * 0 + 1
-    few, many = (_loss_with(each, trainer, model, trainer._prepare_inputs(inputs)) for each in (one, one * _LARGER))
-    telling = math.isfinite(few) and few != 0
-    same = math.isclose(few, many, rel_tol=_SAME)
-    votes = torch.tensor([[telling and same, telling and not same]], dtype=torch.int64, device=trainer.args.device)
-    ignoring, using = trainer.accelerator.gather(votes).sum(0).tolist()
-    if not ignoring and not using:
-        raise RuntimeError(
-            "trainer-loss-scale: the first loss is zero or not finite on every rank, so it cannot show whether it uses "
-            "num_items_in_batch. If it is a plain mean, set model.accepts_loss_kwargs = False and run without this fix."
-        )
-    return not using
-
-
-def _refuse_an_own_loss(trainer: Any) -> None:
-    if trainer.compute_loss.__module__ != "transformers.trainer":
-        raise RuntimeError(
-            f"trainer-loss-scale: {type(trainer).__name__}.compute_loss ignores num_items_in_batch, and may scale the "
-            "loss in its own way. If it returns a plain mean, set trainer.model_accepts_loss_kwargs = False and run "
-            "without this fix."
-        )
+def _compute_loss(
+    original: Callable[..., Any],
+    trainer: Any,
+    model: Any,
+    inputs: Any,
+    return_outputs: bool = False,
+    num_items_in_batch: Any = None,
+) -> Any:
+    n = math.prod(_factors(trainer, model.training))
+    if num_items_in_batch is None or n == 1:
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
+    watch = getattr(num_items_in_batch, "watch", None)
+    share = watch.over(watch.count / n) if watch else num_items_in_batch / n
+    result = original(trainer, model, inputs, return_outputs, share)
+    loss = result[0].div_(n) if return_outputs else result / n  # in place, as the outputs hold the same tensor
+    if watch:
+        watch.averaged.append(loss.grad_fn)
+    return result if return_outputs else loss
 
 
-def _measuring(original: Callable[..., Any]) -> Callable[..., Any]:
-    def training_step(trainer: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        promised = trainer.compute_loss_func is not None or getattr(trainer, "loss_is_scaled_for_ga", None)
-        trusts = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
-        if trusts and not promised and trainer not in _measured:
-            if _ignores_the_count(trainer, model, inputs, num_items_in_batch):
-                _refuse_an_own_loss(trainer)
-                trainer.model_accepts_loss_kwargs = False
-            _measured.add(trainer)
-        # The first step's count was taken before the measurement.
-        counts = trainer.model_accepts_loss_kwargs or promised
-        return original(trainer, model, inputs, num_items_in_batch if counts else None)
+def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A subclass's own code may have made up for the factor, or may need what the fix cannot give."""
 
-    return training_step
+    def step(training_step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        replicas, steps = _factors(trainer, training=True)
+        promised = getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+        if promised or not torch.is_tensor(num_items_in_batch) or replicas * steps == 1:
+            return training_step(model, inputs, num_items_in_batch)
+        watch = CountWatch(num_items_in_batch)
+
+        def backward(run_backward: Callable[..., Any], loss: Any, **options: Any) -> Any:
+            if not watch.used and loss.grad_fn not in watch.averaged:
+                divisor, windows = last_divisor(loss), (steps, trainer.args.gradient_accumulation_steps)
+                if divisor in {replicas, *windows, *(replicas * each for each in windows)} - {1}:
+                    loss.mul_(divisor if watch.averaged else 1)  # or it would be made up for twice
+                elif steps > 1:
+                    raise average_the_means.refusal(
+                        f"the loss of {type(trainer).__name__} ignores num_items_in_batch, and is not divided by the "
+                        "accumulation steps. Set trainer.loss_is_scaled_for_ga to False if it is a mean over one "
+                        "micro-batch, and to True if it is scaled already."
+                    )
+            return run_backward(loss, **options)
+
+        with Patches() as patches:
+            patches.around(trainer.accelerator, "backward", backward)
+            return training_step(model, inputs, watch.over(num_items_in_batch))
+
+    with Patches() as patches:
+        if any(
+            getattr(own, "__module__", "") != "transformers.trainer"
+            for own in (trainer.compute_loss, trainer.training_step)
+        ):
+            patches.around(trainer, "training_step", step)
+        return original(trainer, *args, **kwargs)
 
 
-def apply() -> None:
+@Cure
+def average_the_means(patches: Patches) -> None:
     try:
         from transformers import Trainer
     except ImportError as error:
         raise RuntimeError("transformers is not installed. Run without this fix.") from error
     if not hasattr(Trainer, "get_batch_samples"):
         raise RuntimeError("before transformers 4.46 the Trainer has no such factor. Run without this fix.")
-    if not _originals:
-        _originals.append(Trainer.training_step)
-        Trainer.training_step = _measuring(Trainer.training_step)
+    patches.around(Trainer, "compute_loss", _compute_loss)
+    patches.around(Trainer, "train", _train)
 
 
-def undo() -> None:
-    if _originals:
-        from transformers import Trainer
-
-        Trainer.training_step = _originals.pop()
+apply, undo = apply_and_undo("trainer-loss-scale", average_the_means)

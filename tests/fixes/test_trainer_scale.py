@@ -1,67 +1,57 @@
-"""The fix for the Trainer's factor gives one large batch's gradient, leaves a loss that counts alone, or refuses."""
+"""With the fix, the HF Trainer gives one device's gradient and loss, or refuses. The workload runs in the ranks."""
 
-import os
+import runpy
+from pathlib import Path
 
 import pytest
 
+SCENARIO = str(Path(__file__).parents[1] / "workloads" / "trainer_in_company.py")
+REFUSED = "trainer-loss-scale: the loss of OwnMean ignores num_items_in_batch"
 
-def first_gradients(folder):
-    """For each kind of model, the Trainer's first gradient as a multiple of one large batch's, or the refusal."""
-    import copy
-
-    import torch
-    import torch.distributed as dist
-    import transformers as hf
-
-    from repro import fixes
-
-    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    torch.manual_seed(0)
-    sizes = {
-        "vocab_size": 32,
-        "hidden_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 32,
-    }
-    config, tokens = hf.LlamaConfig(**sizes, pad_token_id=0), torch.randint(1, 32, (8, 6))
-    uneven = tokens.masked_fill(torch.arange(6) > torch.arange(1, 9)[:, None], -100)
-
-    class Own(hf.Trainer):
-        def compute_loss(self, model, inputs, **_):
-            return model(**inputs).loss / 2
-
-    def multiple(kind, labels, trainer_class=hf.Trainer):
-        model = kind(config)
-        single = copy.deepcopy(model)
-        single(tokens, labels=labels).loss.backward()
-        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach().clone()
-        arguments = hf.TrainingArguments(
-            folder, use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=2, gradient_accumulation_steps=2,
-            max_steps=1, max_grad_norm=0, lr_scheduler_type="constant", save_strategy="no", report_to="none",
-        )  # fmt: skip
-        rows = [{"input_ids": row, "labels": label} for row, label in zip(tokens, labels)]
-        optimizers = torch.optim.SGD(model.parameters(), lr=1.0), None
-        try:
-            trainer_class(model, arguments, train_dataset=rows, optimizers=optimizers).train()
-        except RuntimeError as refusal:
-            return str(refusal)
-        step = before - torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-        wanted = torch.cat([parameter.grad.flatten() for parameter in single.parameters()])
-        return 1 + float((step - wanted).norm() / wanted.norm())
-
-    found = {"unfixed": multiple(hf.LlamaForSequenceClassification, tokens[:, 0] % 2)}
-    with fixes.applied("trainer-loss-scale"):
-        found["mean"] = multiple(hf.LlamaForSequenceClassification, tokens[:, 0] % 2)
-        found["counting"] = multiple(hf.LlamaForCausalLM, uneven)
-        found["own"] = multiple(hf.LlamaForSequenceClassification, tokens[:, 0] % 2, Own)
-        found["no labels"] = multiple(hf.LlamaForCausalLM, torch.full_like(tokens, -100))
-    return found
+# Each case is a model and the arguments of the workload's ``error``.
+QUICK = {
+    "a mean": ("classifier", {}),
+    "a counted sum": ("causal", {}),
+    "a counted sum beside a router's mean": ("router", {}),
+    "a model that draws from numpy": ("audio", {}),
+    "a short last window": ("router", {"gradient_accumulation_steps": 3}),
+    "a first batch without labels": ("causal", {"first_is_unlabelled": True}),
+    "a subclass that passes the loss on": ("router", {"trainer": "PassesOn"}),
+    "a subclass that counts": ("causal", {"trainer": "Counts"}),
+    "a subclass that divides its own mean": ("classifier", {"trainer": "OwnMeanDivided"}),
+    "a subclass that divides the Trainer's loss": ("classifier", {"trainer": "MakesUp"}),
+    "a training_step of its own": ("classifier", {"trainer": "OwnStep"}),
+}
+MORE = {
+    **{name: (name, {}) for name in ("bert", "masked", "t5", "bart", "whisper", "gpt2", "no_router", "wrapped")},
+    "tokens counted on each device": ("router", {"average_tokens_across_devices": False}),
+    "a mean, with tokens counted on each device": ("bert", {"average_tokens_across_devices": False}),
+    "three steps": ("router", {"gradient_accumulation_steps": 3, "micro_batches": 3}),
+    "checkpoints": ("router", {"gradient_checkpointing": True}),
+    "label smoothing": ("classifier", {"label_smoothing_factor": 0.1}),
+    "compute_loss_func": ("causal", {"trainer": "with_loss_function"}),
+    "a subclass that reads the outputs": ("causal", {"trainer": "ReadsOutputs"}),
+    "a subclass that says it has a mean": ("classifier", {"trainer": "SaysSo"}),
+    "a mean of its own without accumulation": ("classifier", {"trainer": "OwnMean", "micro_batches": 1}),
+    "compiled": ("causal", {"trainer": "PassesOn", "torch_compile_backend": "eager"}),
+}
 
 
-def test_the_fix_is_right_or_refuses(spawn, tmp_path):
-    for found in spawn(lambda: first_gradients(str(tmp_path)), world_size=2, timeout=300):
-        assert found["unfixed"] == pytest.approx(4, abs=1e-3)
-        assert (found["mean"], found["counting"]) == pytest.approx((1, 1), abs=1e-4)
-        assert "Own.compute_loss ignores num_items_in_batch" in found["own"]
-        assert "zero or not finite on every rank" in found["no labels"]
+def errors(folder, cases):
+    error = runpy.run_path(SCENARIO)["error"]
+    return {name: error(folder, model, **options) for name, (model, options) in cases.items()}
+
+
+def test_means_are_averaged_and_counted_sums_are_left_alone(spawn, tmp_path):
+    others = {"unfixed": ("classifier", {"bugs": ()}), "own mean": ("classifier", {"trainer": "OwnMean"})}
+    for found in spawn(errors, str(tmp_path), {**QUICK, **others}, world_size=2, timeout=300):
+        assert found.pop("unfixed") == pytest.approx(3, abs=1e-3)  # four times too large
+        assert REFUSED in found.pop("own mean")
+        assert found == pytest.approx(dict.fromkeys(QUICK, 0), abs=1e-4)
+
+
+@pytest.mark.suites
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_other_models_and_settings_get_one_devices_gradient(spawn, tmp_path, world_size):
+    for found in spawn(errors, str(tmp_path), MORE, world_size=world_size, timeout=600):
+        assert found == pytest.approx(dict.fromkeys(MORE, 0), abs=1e-4)

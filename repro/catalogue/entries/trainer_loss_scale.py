@@ -15,13 +15,14 @@ BUG = Bug(
     "then does not divide by the accumulation steps, and multiplies by the processes. Gradients, their clipping and "
     "the logged loss are all off by that factor.",
     trigger="A model whose loss is a plain mean, as most classification, masked-LM and encoder-decoder heads' are, on "
-    "several processes or with accumulation. The causal LMs use the count, and are not affected.",
+    "several processes or with accumulation. The causal LMs use the count, so only a term that is added to their "
+    "loss is affected, such as a router's.",
     advice="Set model.accepts_loss_kwargs = False before you build the Trainer.",
     links=("https://github.com/huggingface/transformers/pull/34191",),
     affected=(Affected("transformers", ">=5"),),
     fix=Fix(
-        summary="measures whether the loss uses num_items_in_batch, and tells the Trainer where it does not",
-        cost="Two more forwards, without gradients, before the first step.",
+        summary="averages the terms of the loss that ignore num_items_in_batch, and leaves the others as they are",
+        cost="Two divisions of a scalar for each micro-batch.",
     ),
     strikes=_strikes,
 )
