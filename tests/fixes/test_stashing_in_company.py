@@ -9,6 +9,7 @@ import pytest
 from repro import fixes
 
 SCENARIO = str(Path(__file__).parents[1] / "workloads" / "stashing_in_company.py")
+BLOCK_SCENARIO = str(Path(SCENARIO).with_name("stashing_blocks.py"))
 STASHING = "weight-stashing-inplace"
 REACHES = ("call", "list", "dict", "tied", "detached", "data", "expanded", "buffer", "forward", "parametrized")
 REACHES += ("frozen", "custom", "closure", "enclosed_buffer")
@@ -18,8 +19,8 @@ BLOCKS = (None, "reentrant", "non_reentrant", "foreign", "nested")
 CONTEXTS = ("autocast", "save_on_cpu", "thread", "older_thread")
 
 
-def failing(*dimensions):
-    run, failures = runpy.run_path(SCENARIO)["run"], {}
+def failing(*dimensions, scenario=SCENARIO, function="run"):
+    run, failures = runpy.run_path(scenario)[function], {}
     for case in itertools.product(*dimensions):
         try:
             run(*case)
@@ -65,8 +66,8 @@ def transform_in_a_checkpoint():
         return failing(["call"], ["fused"], ["non_reentrant"], ["grad"]).popitem()[1]
 
 
-def test_torch_func_is_refused_under_other_hooks(spawn):
-    assert f"{STASHING}: torch.func cannot save" in spawn(transform_in_a_checkpoint, world_size=1)[0]
+def test_torch_func_gets_torchs_own_error_under_other_hooks(spawn):
+    assert "support saved tensor hooks" in spawn(transform_in_a_checkpoint, world_size=1)[0]
 
 
 def step_inside_a_foreign_checkpoint():
@@ -82,13 +83,12 @@ def step_inside_a_foreign_checkpoint():
     with fixes.applied(STASHING):
         first, second = (recompute.apply(layer, torch.ones(1, requires_grad=True)) for _ in range(2))
         first.backward()
-        with pytest.raises(RuntimeError, match=f"{STASHING}: .*step after the backward"):
-            second.backward()
+        second.backward()
     return layer.weight.item()
 
 
-def test_an_update_inside_a_foreign_checkpoint_is_kept_or_refused(spawn):
-    assert spawn(step_inside_a_foreign_checkpoint, world_size=1) == [0.75]
+def test_an_update_inside_a_foreign_checkpoint_is_kept(spawn):
+    assert spawn(step_inside_a_foreign_checkpoint, world_size=1) == [0.5]
 
 
 def functions_with_state():
@@ -122,7 +122,7 @@ def functions_with_state():
         gradients = [x.grad.item() for x in inputs]
         first, second = map(Counted.apply, inputs)
         first.backward()
-        with pytest.raises(RuntimeError, match=f"{STASHING}: .*step after the backward"):
+        with pytest.raises(RuntimeError, match=f"{STASHING}: .*update would be lost"):
             second.backward()
     return gradients, total.item()
 
@@ -166,4 +166,74 @@ def checkpoint_by_another_way():
 
 
 def test_a_checkpoint_that_goes_round_the_patch_is_refused(spawn):
-    assert f"{STASHING}: this torch starts a checkpoint" in spawn(checkpoint_by_another_way, world_size=1)[0]
+    assert f"{STASHING}: a recomputed block" in spawn(checkpoint_by_another_way, world_size=1)[0]
+
+
+def changed_by_the_fix(*dimensions):
+    return failing(*dimensions, scenario=BLOCK_SCENARIO, function="same_as_without_the_fix")
+
+
+LAYERS = ("dropout", "rrelu", "batch_norm", "spectral_norm", "hooked_spectral_norm", "attention", "lazy", "unsteady")
+LAYERS += ("cached_table", "nan", "vmap", "jvp", "reversible")
+CHECKPOINTS = ("reentrant", "non_reentrant", "by_hand")
+
+
+@pytest.mark.parametrize(
+    "dimensions",
+    [
+        pytest.param((LAYERS, ("plain", *CHECKPOINTS), (False, True)), id="layers"),
+        pytest.param((("dropout", "batch_norm"), ("selective", "compressed")), id="other-hooks"),
+        pytest.param((["compiled"], ("plain", *CHECKPOINTS)), id="compiled"),
+        pytest.param((["inductor"], ("plain", *CHECKPOINTS)), id="inductor", marks=pytest.mark.suites),
+    ],
+)
+def test_a_job_whose_weights_stay_put_ends_exactly_as_without_the_fix(spawn, dimensions):
+    assert spawn(changed_by_the_fix, *dimensions, world_size=1, timeout=400) == [{}]
+
+
+def after_replacements():
+    scenario = runpy.run_path(BLOCK_SCENARIO)
+    cases = itertools.product(scenario["REPLACEMENTS"], ("plain", *CHECKPOINTS))
+    return {case: scenario["after_replacing"](*case) for case in cases}
+
+
+def test_a_replacement_under_a_checkpoint_is_refused_unless_it_changes_nothing(spawn):
+    (found,) = spawn(after_replacements, world_size=1)
+    for (what, way), result in found.items():
+        expected = "right" if way == "plain" or what == "by_its_equal" else f"{STASHING}: a recomputed block"
+        assert result.startswith(expected), (what, way)
+
+
+def layouts_that_a_backward_gets():
+    import torch
+
+    weight, found = torch.arange(24.0).view(4, 6), []
+    views = weight[:, 3:], weight.t()[::2], weight[0].expand(3, 6), weight.unfold(1, 3, 1)
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(*views)
+            return x + 1
+
+        @staticmethod
+        def backward(context, gradient):
+            found.extend((view.stride(), view.tolist()) for view in context.saved_tensors)
+            return gradient
+
+    wanted = [(view.stride(), view.tolist()) for view in views]
+    with fixes.applied(STASHING):
+        output = Saving.apply(torch.ones((), requires_grad=True))
+        weight.add_(1)
+        output.backward()
+    return found, wanted
+
+
+def test_a_stashed_view_keeps_the_strides_that_compiled_code_relies_on(spawn):
+    [(found, wanted)] = spawn(layouts_that_a_backward_gets, world_size=1)
+    assert found == wanted
+
+
+@pytest.mark.suites
+def test_inductors_backward_sees_the_weights_of_its_forward(spawn):
+    assert spawn(failing, ["inductor"], ("fused", "data_swap"), BLOCKS[:4], world_size=1, timeout=400) == [{}]

@@ -87,6 +87,7 @@ class Stage(nn.Module):
             "custom": lambda: Product.apply(x, self.last.weight),
             "closure": lambda: enclosing(self.last.weight)(x),
             "enclosed_buffer": lambda: enclosing(self.mixing)(x),
+            "inductor": lambda: torch.mul(*self.last(x).chunk(2, -1)) @ self.mixing[:2],  # it saves slices
             "buffer": lambda: x @ self.mixing,
             "forward": lambda: self.last.forward(x),
         }
@@ -112,7 +113,8 @@ def change_weights(stage, change):
 
 
 def forward(stage, x, reach, block, around):
-    call = torch.compile(stage, backend="aot_eager") if reach == "compiled" else stage.forward
+    backends = {"compiled": "aot_eager", "inductor": "inductor"}
+    call = torch.compile(stage, backend=backends[reach]) if reach in backends else stage.forward
     if around in TRANSFORMS:
         call = TRANSFORMS[around](call)
     contexts = {

@@ -17,8 +17,9 @@ BUG = Bug(
     signatures=(r"variables needed for gradient computation has been modified by an inplace operation",),
     clues=(r"weight_stash", r"pipelin", r"output 0 of (TBackward|AsStrided)"),
     fix=Fix(
-        summary="gives autograd a copy of each weight that it saves; activations keep their version check",
-        cost="A copy of a weight, input or mask each time that it is saved, kept until that backward.",
+        summary="gives a backward the weights of its forward; activations keep their version check",
+        cost="A copy of a weight, input or mask each time that it is saved, kept until that backward and compared "
+        "there. In a checkpoint or a custom function, each operator also passes through Python.",
     ),
     original=OriginalStack(
         "3.8",
