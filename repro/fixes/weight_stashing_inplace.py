@@ -48,6 +48,10 @@ def _keep(tensor: Any) -> tuple[Any, int | None]:
     return tensor.detach(), None if is_weight(tensor) else tensor._version
 
 
+# So marked, they are not taken for the user's hooks, about which a selective checkpoint warns in torch 2.16.
+vars(_keep).update(_checkpoint_internal=True, _user_hooks=None)
+
+
 def _check_version(kept: tuple[Any, int | None]) -> Any:
     tensor, version = kept
     if version not in (None, tensor._version):  # torch leaves this check to whoever sets hooks
@@ -104,7 +108,7 @@ class _ThreadHooks(threading.local):
             vars(self).pop("hooks").__exit__()
 
     def catch_up(self) -> None:
-        if threading.current_thread() in _older_threads:
+        if not is_compiling() and threading.current_thread() in _older_threads:
             _older_threads.discard(threading.current_thread())
             self.turn_on()
 
@@ -160,6 +164,7 @@ def stash_saved_weights(patches: Patches) -> None:
     patches.callback(_older_threads.clear)
     if _older_threads:
         patches.around(torch.nn.Module, "__getattr__", _after_catching_up)
+        patches.around(torch.autograd.function.FunctionCtx, "save_for_backward", _after_catching_up)  # compiled code
         around_the_engine(patches, _after_catching_up)
 
 
