@@ -10,18 +10,15 @@ Versions: torch 1.5 and later.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
 
-from .shared.engine import around_the_engine
 from .shared.patching import Cure, Patches, apply_and_undo
-from .shared.recomputation import is_compiling, measured_hooks, recompute_on_stashed_weights
+from .shared.recomputation import measured_hooks, recompute_on_stashed_weights
 from .shared.stash import TORCH_RELEASE, Stash, is_dense, is_transformed, is_weight, was_saved_unfilled
+from .shared.thread_hooks import save_through, this_thread
 
 
 def _stashing_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -64,70 +61,18 @@ def _check_version(kept: tuple[Any, int | None]) -> Any:
 
 def _build_hooks(original: Callable[..., None], hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
     """Only the innermost hooks run, so anyone's must stash. A checkpoint's keep nothing, and are measured instead."""
-    _this_thread.catch_up()
+    this_thread.catch_up()
     recomputes = getattr(pack_hook, "__module__", None) == "torch.utils.checkpoint"
     pack, unpack = (measured_hooks if recomputes else _stashing_hooks)(pack_hook, unpack_hook)
 
     def pack_unless_forbidden(tensor: Any) -> Any:
-        if pack_hook is not _keep and _this_thread.forbidden:
-            raise RuntimeError(_this_thread.forbidden)
+        if pack_hook is not _keep and this_thread.forbidden:
+            raise RuntimeError(this_thread.forbidden)
         return pack(tensor)
 
     uncompiled = getattr(torch, "_disable_dynamo", lambda hook: hook)  # hooks also run between compiled graphs
     # wraps() keeps the attributes by which torch knows its own hooks.
     original(hooks, functools.wraps(pack_hook)(uncompiled(pack_unless_forbidden)), uncompiled(unpack))
-
-
-@contextlib.contextmanager
-def _forbid_other_hooks(original: Callable[..., Any], error_message: str) -> Iterator[None]:
-    """torch.func forbids all hooks. The fix's can bear it, and the others still get torch's error."""
-    _this_thread.catch_up()
-    before, _this_thread.forbidden = _this_thread.forbidden, error_message
-    try:
-        yield
-    finally:
-        _this_thread.forbidden = before
-
-
-_older_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # than the fix, and still without hooks
-
-
-class _ThreadHooks(threading.local):
-    """Each thread has hooks of its own, which can be set only from within it."""
-
-    hooks: Any = None
-    forbidden = ""
-
-    def turn_on(self) -> None:
-        if self.hooks is None:
-            self.hooks = torch.autograd.graph.saved_tensors_hooks(_keep, _check_version)
-            self.hooks.__enter__()
-
-    def turn_off(self) -> None:
-        if self.hooks is not None:
-            vars(self).pop("hooks").__exit__()
-
-    def catch_up(self) -> None:
-        if not is_compiling() and threading.current_thread() in _older_threads:
-            _older_threads.discard(threading.current_thread())
-            self.turn_on()
-
-
-_this_thread = _ThreadHooks()
-
-
-def _run_thread(original: Callable[..., None], thread: Any) -> None:
-    _this_thread.turn_on()
-    try:
-        original(thread)
-    finally:
-        _this_thread.turn_off()
-
-
-def _after_catching_up(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not is_compiling():
-        _this_thread.catch_up()
-    return original(*args, **kwargs)
 
 
 def _call_on_copies(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,17 +100,7 @@ def stash_saved_weights(patches: Patches) -> None:
     if TORCH_RELEASE < (1, 10):
         return patches.around(torch.nn.Module, "__call__", _call_on_copies)
     patches.around(torch.autograd.graph.saved_tensors_hooks, "__init__", _build_hooks)
-    if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):
-        patches.around(torch.autograd.graph, "disable_saved_tensors_hooks", _forbid_other_hooks)
-    _this_thread.turn_on()
-    patches.callback(_this_thread.turn_off)  # so undo() belongs in the thread that called apply()
-    patches.around(threading.Thread, "_bootstrap_inner", _run_thread)
-    _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
-    patches.callback(_older_threads.clear)
-    if _older_threads:
-        patches.around(torch.nn.Module, "__getattr__", _after_catching_up)
-        patches.around(torch.autograd.function.FunctionCtx, "save_for_backward", _after_catching_up)  # compiled code
-        around_the_engine(patches, _after_catching_up)
+    save_through(_keep, _check_version, patches)
 
 
 apply, undo = apply_and_undo("weight-stashing-inplace", stash_saved_weights, recompute_on_stashed_weights)

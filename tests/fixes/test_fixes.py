@@ -18,6 +18,7 @@ PATCHED_ON_DEMAND = (
     "torch.distributed.optim",
     "torch.distributed.fsdp",
     "torch._dynamo.backends.distributed",
+    "torch._inductor.output_code",
     "transformers.trainer",
 )
 

@@ -42,6 +42,7 @@ class _Sync:
     def during(self, run: Callable[..., None], losses: Any, inputs: Any, graph: set[Any]) -> Iterator[None]:
         ddp, first, nested_before = self.wrapper(), self.waiting, _synced_backwards.nested
         again = not first and self.repeats_a_backward(ddp, graph)
+        unfinished = not first and self.is_unfinished(ddp)
         functions = {type(node) for node in graph if isinstance(node, BackwardCFunction)}
         plain = functions <= self.plain_functions and not inputs and all(map(torch.is_tensor, losses))
         foreseen = first and plain and not self.forgets and not graph.isdisjoint(self.accumulators)
@@ -49,10 +50,10 @@ class _Sync:
         if foreseen:
             self.prepare(list(losses))
         # A comm hook need not average, so it must not be given a gradient twice.
-        with _gradients_set_aside(self.parameters if again and comm_hook_of(ddp) else []):
+        with _gradients_set_aside(self.parameters if (again or unfinished) and comm_hook_of(ddp) else []):
             yield
             reached = list(self.reached)
-            if reached and (first or again or self.completes_a_backward(ddp)):
+            if reached and (first or again or (unfinished and self.synced.isdisjoint(reached))):
                 if not first and ddp._join_config.enable:
                     raise sync_what_is_reached.refusal(
                         "Join syncs one backward after a forward. Add the losses up, or run a forward for each."
@@ -74,10 +75,10 @@ class _Sync:
         syncs = ddp.find_unused_parameters and ddp.require_backward_grad_sync
         return bool(syncs and any(self in node.metadata for node in graph))
 
-    def completes_a_backward(self, ddp: Any) -> bool:
+    def is_unfinished(self, ddp: Any) -> bool:
         """Without the search, DDP waits for all parameters through as many backwards as that takes."""
         would_wait = ddp.find_unused_parameters and not any(_as_given(ddp)) and ddp.require_forward_param_sync
-        return bool(would_wait and self.synced and self.synced.isdisjoint(self.reached))
+        return bool(would_wait and 0 < len(self.synced) < len(self.parameters))
 
     def prepare(self, roots: list[Any]) -> None:
         self.preparing = True

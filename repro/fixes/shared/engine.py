@@ -12,6 +12,18 @@ from torch.autograd import Variable
 from .patching import Patches
 
 
+def around_the_engine(patches: Patches, patch: Callable[..., Any]) -> None:
+    """``patch`` gets each backward() with ``accumulate_grad=True``, and each grad() with it false."""
+    if hasattr(torch.autograd, "_engine_run_backward"):  # from torch 2.3
+        return patches.around(torch.autograd, "_engine_run_backward", patch)
+    engine = Variable._execution_engine  # it takes no attributes, so a stand-in takes its place for good
+    if not isinstance(engine, types.SimpleNamespace):
+        names = "run_backward", "queue_callback", "is_checkpoint_valid"
+        stand_in: Any = types.SimpleNamespace(**{name: getattr(engine, name) for name in names})
+        engine = Variable._execution_engine = stand_in
+    patches.around(engine, "run_backward", patch)
+
+
 class Backwards:
     """Routes each backward() through ``patch(run, losses, inputs)``, unless autograd itself has started it.
 
@@ -24,14 +36,7 @@ class Backwards:
         self.nested = 0  # how many backwards have run inside another, as a reentrant checkpoint's does
 
     def install(self, patches: Patches) -> None:
-        if hasattr(torch.autograd, "_engine_run_backward"):  # from torch 2.3
-            return patches.around(torch.autograd, "_engine_run_backward", self.enter)
-        engine = Variable._execution_engine  # it takes no attributes, so a stand-in takes its place for good
-        if not isinstance(engine, types.SimpleNamespace):
-            names = "run_backward", "queue_callback", "is_checkpoint_valid"
-            stand_in: Any = types.SimpleNamespace(**{name: getattr(engine, name) for name in names})
-            engine = Variable._execution_engine = stand_in
-        patches.around(engine, "run_backward", self.enter)
+        around_the_engine(patches, self.enter)
 
     def enter(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(self.run, original, args, kwargs)

@@ -19,17 +19,13 @@ from torch.autograd.function import BackwardCFunction
 from .engine import around_the_engine
 from .operator_trace import OperatorTrace, checksum, flattened, trace_inductor_graph
 from .patching import Cure, Patches
-from .stash import TORCH_RELEASE, Stash, copy_with_strides, same_values, was_saved_unfilled
+from .stash import TORCH_RELEASE, Stash, copy_with_strides, is_compiling, same_values, was_saved_unfilled
 
 _running = threading.local()
 _REPLACED = (
     "a recomputed block does not give what its forward gave, so something that it reads was replaced in between. "
     "Change weights and buffers in place (from torch 2.0), pass anything else as an argument, or do not checkpoint it."
 )
-
-
-def is_compiling() -> bool:
-    return getattr(getattr(torch, "compiler", None), "is_compiling", bool)()  # from torch 2.3
 
 
 @contextlib.contextmanager

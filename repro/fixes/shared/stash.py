@@ -14,6 +14,10 @@ if TORCH_RELEASE >= (2, 0):
     from torch.utils._mode_utils import no_dispatch as unobserved  # type: ignore[no-redef]
 
 
+def is_compiling() -> bool:
+    return getattr(getattr(torch, "compiler", None), "is_compiling", bool)()  # from torch 2.3
+
+
 def is_weight(tensor: Any) -> bool:
     """Whatever the graph did not compute, and views of it. A detached weight cannot be told from an input or a mask."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
