@@ -1,4 +1,4 @@
-"""Changes to upstream's own source. We keep our lines alone, and take their context from the installed package."""
+"""Changes to torch's own source. We keep our lines alone, and take their context from the installed package."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .change import PROVEN_ON, Change
 from .edits import Edit, SourceDiffers
 from .reasons import why_no_diff
 
-__all__ = ["available", "change_for", "diff_for", "installed_in"]
+__all__ = ["available", "change_for", "diff_for", "torch_folder"]
 
 
 def available() -> list[str]:
@@ -32,30 +32,30 @@ def change_for(bug: Bug) -> Change:
 
 
 def diff_for(bug: Bug) -> str:
-    """The diff to the package that this Python would import."""
+    """The diff to the torch that this Python would import."""
     change = change_for(bug)
-    folder = installed_in(change.package)
-    for installed in importlib.metadata.distributions(name=change.package, path=[str(folder)]):
+    folder = torch_folder()
+    for installed in importlib.metadata.distributions(name="torch", path=[str(folder)]):
         for affected in bug.affected:
-            if affected.package == change.package and not affected.covers(installed.version):
+            if affected.package == "torch" and not affected.covers(installed.version):
                 raise BadInput(
-                    f"{bug.id} is in {change.package}{affected.releases}, and the installed {change.package} is "
+                    f"{bug.id} is in torch{affected.releases}, and the installed torch is "
                     f"{installed.version}. Install a release that has the bug to print its diff."
                 )
     return _render(change, folder)
 
 
-def installed_in(package: str) -> Path:
-    """The folder where the package lies. Finding a top-level package does not import it."""
-    spec = importlib.util.find_spec(package)
+def torch_folder() -> Path:
+    """The folder that holds ``torch/``. Finding a top-level package does not import it."""
+    spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        raise CannotRun(f"a diff takes its context from the installed {package}, and there is none. Install it first.")
+        raise CannotRun("a diff takes its context from the installed torch, and there is none. Install it first.")
     return Path(spec.origin).parent.parent
 
 
 def _render(change: Change, folder: Path) -> str:
     """The commit's message, then a unified diff for ``patch -p1`` in ``folder``."""
-    release, test = f"{change.package} {PROVEN_ON[change.package]}", change.regression
+    release, test = f"torch {PROVEN_ON}", change.regression
     parts = [
         f"{textwrap.dedent(change.message).strip()}\n\n",
         f"Test plan: python {test.path}\nIt fails before this change and passes after it on {release}, on CPU.\n\n",

@@ -1,4 +1,4 @@
-"""A change to one of upstream's packages."""
+"""A change to torch's source."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from .regression import Regression
 DDP = "torch/nn/parallel/distributed.py"
 FSDP_GROUP = "torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py"
 
-# The releases on which tests/diffs/test_proof.py has passed.
-PROVEN_ON = {"torch": "2.13.0", "transformers": "5.27.1"}
+# The release of torch on which tests/diffs/test_proof.py has passed.
+PROVEN_ON = "2.13.0"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,3 @@ class Change:
     message: str
     edits: Mapping[str, tuple[Edit, ...]]
     regression: Regression
-
-    @property
-    def package(self) -> str:
-        return next(iter(self.edits)).partition("/")[0]

@@ -66,16 +66,6 @@ suites:
     buckets: many
     world_size: 3
 
-  join-comm-hook:
-    framework: torch
-    uneven_inputs: join_active
-    comm_hook: [allreduce, fp16_compress]
-    accumulate_grad_batches: [1, 2]
-    static_graph: [false, true]
-    world_size: [2, 3]
-    exclude:
-      - {static_graph: true, accumulate_grad_batches: 2}
-
   join-static-graph-search:
     framework: torch
     uneven_inputs: [join, join_active]
@@ -89,24 +79,3 @@ suites:
     find_unused_parameters: true
     workload: [branch_by_rank, branch_by_micro_batch]
     buckets: [one, many]
-
-  join-zero-stale-shard:
-    framework: torch
-    uneven_inputs: [join, join_active]
-    optimizer: zero
-    workload: [mlp, sparse_embedding]
-    precision: [32-true, 16-mixed]
-    world_size: [2, 3]
-
-  join-zero-accumulation:
-    framework: torch
-    uneven_inputs: [join, join_active]
-    optimizer: zero
-    accumulate_grad_batches: 2
-    world_size: [2, 3]
-
-  trainer-loss-scale:
-    framework: hf_trainer
-    workload: bert
-    accumulate_grad_batches: [1, 2]
-    precision: [32-true, bf16-mixed]

@@ -1,4 +1,4 @@
-"""Copies of the installed packages that a diff can be applied to. Nothing here writes through a link."""
+"""Copies of the installed torch that a diff can be applied to. Nothing here writes through a link."""
 
 import os
 import shutil
@@ -11,35 +11,29 @@ def change_of(bug_id):
     return diffs.change_for(catalogue.find(bug_id))
 
 
-def distinct_ids():
-    """One id for each change: two bugs may share one."""
-    return list({change_of(bug_id).message: bug_id for bug_id in diffs.available()}.values())
-
-
 def diff_of(bug_id):
     return diffs.diff_for(catalogue.find(bug_id))
 
 
-def link_package(package, folder):
+def link_torch(folder):
     """A package that can be imported, made of links. torch's libraries find each other only in their own folder."""
-    source = diffs.installed_in(package) / package
+    source = diffs.torch_folder() / "torch"
     whole = [name for name in ("lib", "include") if (source / name).is_dir()]
     shutil.copytree(
-        source, folder / package, copy_function=os.symlink, ignore=lambda at, _: whole if at == str(source) else ()
+        source, folder / "torch", copy_function=os.symlink, ignore=lambda at, _: whole if at == str(source) else ()
     )
     for name in whole:
-        (folder / package / name).symlink_to(source / name)
+        (folder / "torch" / name).symlink_to(source / name)
 
 
 def copy_files(bug_id, folder):
     """Put real copies of the files that the bug's diff changes in the place of links, or of nothing."""
-    change = change_of(bug_id)
-    for path in change.edits:
+    for path in change_of(bug_id).edits:
         file = folder / path
         if file.is_symlink() or not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.unlink(missing_ok=True)
-            shutil.copyfile(diffs.installed_in(change.package) / path, file)
+            shutil.copyfile(diffs.torch_folder() / path, file)
 
 
 def apply(diff, folder, *options):
@@ -50,8 +44,7 @@ def apply(diff, folder, *options):
 
 def patched(bug_ids, folder):
     """Makes ``folder`` an entry for PYTHONPATH, with each diff applied as it is printed for the installed package."""
-    for package in {change_of(bug_id).package for bug_id in bug_ids}:
-        link_package(package, folder)
+    link_torch(folder)
     for bug_id in bug_ids:
         copy_files(bug_id, folder)
         apply(diff_of(bug_id), folder)

@@ -1,7 +1,9 @@
 """``bugs --diff`` prints what ``patch`` applies, or says why not. test_proof.py shows that the changes are right."""
 
+import sys
+
 import pytest
-from patched_copies import apply, change_of, copy_files, diff_of, distinct_ids
+from patched_copies import apply, change_of, copy_files, diff_of
 
 from repro import catalogue, diffs
 from repro.core.errors import CannotRun
@@ -26,7 +28,7 @@ TOTAL = Place("Shop.sell", "total =")
 def own_torch(proven_stack, tmp_path, monkeypatch):
     """The command takes its context from a copy of DDP's file, which this returns."""
     copy_files(STATIC, tmp_path)
-    monkeypatch.setattr(diffs, "installed_in", lambda package: tmp_path)
+    monkeypatch.setattr(diffs, "torch_folder", lambda: tmp_path)
     return tmp_path / DDP
 
 
@@ -52,10 +54,10 @@ def test_each_diff_applies_and_reverts(proven_stack, cli, tmp_path, bug_id):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_all_diffs_apply_together(proven_stack, tmp_path, order):
-    for bug_id in distinct_ids()[::order]:
+    for bug_id in diffs.available()[::order]:
         copy_files(bug_id, tmp_path)
         apply(diff_of(bug_id), tmp_path)
-    assert len(list(tmp_path.rglob("test_*.py"))) == len(distinct_ids())
+    assert len(list(tmp_path.rglob("test_*.py"))) == len(diffs.available())
     for file in tmp_path.rglob("*.py"):
         compile(file.read_text(), file, "exec")
 
@@ -89,9 +91,10 @@ def test_a_missing_file_gets_an_error(own_torch, cli):
     assert (status, "No such file" in errors) == (3, True)
 
 
-def test_a_missing_package_gets_an_error():
-    with pytest.raises(CannotRun, match="the installed no_such_package, and there is none"):
-        diffs.installed_in("no_such_package")
+def test_a_missing_torch_gets_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(CannotRun, match="the installed torch, and there is none"):
+        diffs.torch_folder()
 
 
 def test_a_release_without_the_bug_gets_no_diff(own_torch, cli, tmp_path):
@@ -110,6 +113,10 @@ def test_a_release_without_the_bug_gets_no_diff(own_torch, cli, tmp_path):
         ("static-graph-manual-unsynced", "fixed upstream in Lightning 2.6.0"),
         ("join-sparse-gradient", "lies in torch's C++"),
         ("checkpoint-ready-twice", "torch documents"),
+        ("join-comm-hook", "torch documents that a comm hook must do the dividing"),
+        ("join-zero-stale-shard", "torch documents that the gradients must be set"),
+        ("join-zero-accumulation", "breaks the joinables that come after it"),
+        ("trainer-loss-scale", "needs a change of its own"),
         ("python-reducer-join", "no change to upstream's source has been proven"),
     ],
 )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from patched_copies import change_of, distinct_ids, patched
+from patched_copies import change_of, patched
 
 from repro import diffs
 from repro.catalogue.prediction import striking
@@ -26,19 +26,16 @@ FAILURES = {
     "fsdp2-never-gathered": "has no attribute '_unsharded_param'",
     "hsdp-skipped-unit": "Booleans mismatch",
     "join-accumulation": "Tensor-likes are not close",
-    "join-comm-hook": "Scalars are not close",
     "join-static-graph-search": "gloo",
     "join-unused-zero-gradient": "Booleans mismatch",
-    "join-zero-stale-shard": "Tensor-likes are not close",
     "python-reducer-hook": "'tuple' object has no attribute 'buffer'",
     "python-reducer-unwaited-hook": "Scalars are not close",
     "static-graph-accumulation": "expect_autograd_hooks_",
-    "trainer-loss-scale": "Tensor-likes are not close",
 }
 
 
 def python(*arguments, cwd, stack=None):
-    """``stack`` is a folder of patched packages, which hide the installed ones."""
+    """``stack`` is a folder with a patched torch, which hides the installed one."""
     folders = filter(None, [stack, Path(diffs.__file__).parents[2]])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *map(str, arguments)]
@@ -65,7 +62,7 @@ def is_cured(bug_id, cell):
     return bug_id != "join-unused-zero-gradient" or not cell.static_graph
 
 
-@pytest.mark.parametrize("bug_id", distinct_ids())
+@pytest.mark.parametrize("bug_id", diffs.available())
 def test_the_regression_test_fails_without_the_diff_and_passes_with_it(tmp_path, bug_id):
     stack = patched([bug_id], tmp_path / "stack")
     test = stack / change_of(bug_id).regression.path
@@ -97,7 +94,7 @@ def test_the_bugs_cells_fail_without_the_diff_and_match_with_it(tmp_path, bug_id
 )
 def test_only_the_cells_of_other_bugs_still_fail(prover, tmp_path, bug_ids, suite):
     """The catalogue says which cells fail on the installed stack, and test_matrix.py holds it to that."""
-    stack = patched([bug_id for bug_id in distinct_ids() if bug_id in bug_ids], tmp_path / "stack")
+    stack = patched(bug_ids, tmp_path / "stack")
     still_failing = failing(gate("--suite", suite, cwd=tmp_path, stack=stack)[1])
     for cell in load_suite(name=suite).cells():
         if cell.id in still_failing:
