@@ -45,7 +45,7 @@ def _definition(source: str, scope: str) -> ast.ClassDef | ast.FunctionDef:
 
 @dataclass(frozen=True)
 class Edit:
-    """Puts ``text`` in the place of a statement. The subclasses keep that statement in one way or another."""
+    """Adds ``text`` at a statement. Each subclass says how."""
 
     place: Place
     text: str
@@ -68,7 +68,7 @@ class Edit:
         return statement.lineno - 1, statement.end_lineno or statement.lineno
 
     def combine(self, theirs: list[str], ours: list[str]) -> list[str]:
-        return ours
+        raise NotImplementedError
 
 
 def _code_of(text: str) -> str:

@@ -5,12 +5,9 @@ suites:
     accumulate_grad_batches: 2
     workload: [shared_block, unused_branch, bert]
     framework: [lightning, torch, fabric, accelerate]
-    optimization: [automatic, manual_no_sync]
     checkpointing: [none, reentrant]
     buckets: many
     world_size: 3
-    exclude:
-      - {framework: [torch, fabric, accelerate], optimization: manual_no_sync}
 
   compile-small-bucket:
     framework: [torch, lightning]

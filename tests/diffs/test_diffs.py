@@ -8,7 +8,7 @@ from patched_copies import apply, change_of, copy_files, diff_of
 from repro import catalogue, diffs
 from repro.core.errors import CannotRun
 from repro.diffs.change import DDP
-from repro.diffs.edits import After, Before, Edit, Place, Reword, SourceDiffers, Under
+from repro.diffs.edits import After, Before, Place, Reword, SourceDiffers, Under
 from repro.diffs.reasons import REASONS
 
 STATIC = "static-graph-accumulation"
@@ -140,7 +140,6 @@ def test_without_a_bug_it_lists_those_that_have_a_diff(cli):
 @pytest.mark.parametrize(
     ("edit", "body"),
     [
-        (Edit(TOTAL, "total = 0"), ["# In cents.", "total = 0"]),
         (Before(TOTAL, "check()"), ["check()", "# In cents.", "total = price(", "    count", ")"]),
         (After(TOTAL, "check()"), ["# In cents.", "total = price(", "    count", ")", "check()"]),
         (Under(TOTAL, "if count:"), ["# In cents.", "if count:", "    total = price(", "        count", "    )"]),

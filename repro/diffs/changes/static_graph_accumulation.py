@@ -1,5 +1,5 @@
 from ..change import DDP, Change
-from ..edits import After, Before, Edit, Place, Reword, Under
+from ..edits import After, Before, Place, Reword, Under
 from ..regression import IMPORT_DDP, on_gloo
 
 _MESSAGE = """
@@ -10,15 +10,13 @@ _MESSAGE = """
     all-reduce off is wrong: the reducer would count the unsynced hooks too, and
     ranks would diverge from the second step. So the reducer now turns static at
     the first synced forward. Nothing is reduced before it, and from there on DDP
-    runs as it did. As ever, under Join each rank must take part in that iteration.
+    runs as it did.
 
-    Lightning's manual optimization turns syncing off in the middle of a synced
-    forward, and then calls reducer._delay_all_reduce() itself. The reducer is now
-    ready for that call, so there the run's first backward is averaged, as asked.
-    That leaves the sum as it is, if it is unsynced on all ranks or on none.
+    The graph is learnt from that iteration. As in any later window, a parameter
+    that only no_sync uses breaks the promise of static_graph, and is not synced.
 """
 
-_METHODS = '''
+_METHOD = '''
     def _start_static_graph(self):
         """Make the reducer learn the graph from the next backward."""
         self._static_graph_pending = False
@@ -26,63 +24,28 @@ _METHODS = '''
         if self.logger is None:
             raise AssertionError("self.logger must not be None")
         self.logger._set_static_graph()
-        # That backward ends in an allreduce even if it runs inside the
-        # module's forward, before _post_forward can prepare the reducer.
-        self.reducer.prepare_for_backward([])
-
-    def _check_accumulated_static_graph(self):
-        """Raise for a gradient from no_sync that the learnt graph never syncs."""
-        parameters, _ = self._build_params_for_reducer()
-        used = self.reducer._get_local_used_map().tolist()
-        for index, param in enumerate(parameters):
-            if not used[index] and param.grad is not None and param.grad.any():
-                raise RuntimeError(
-                    "Your training graph has changed in this iteration: the "
-                    f"parameter at index {index} was used only under no_sync. "
-                    "This is not compatible with static_graph set to True."
-                )
 
 '''
 
+_SET_STATE = Place("DistributedDataParallel.__setstate__", "if self.static_graph")
+
 _EDITS = (
-    After(
-        Place("_DDPSink.backward", "Variable._execution_engine.queue_callback("),
-        """
-        if ddp_weakref._static_graph_accumulated:
-            Variable._execution_engine.queue_callback(  # type: ignore[call-arg,misc]
-                ddp_weakref._check_accumulated_static_graph
-            )
-        """,
-    ),
     After(
         Place("DistributedDataParallel.__init__", "self.static_graph = False"),
         """
-        # Whether the reducer has yet to be told of static_graph, and whether a
-        # forward ran under no_sync in the meantime.
+        # Whether the reducer has yet to be told of static_graph.
         self._static_graph_pending = False
-        self._static_graph_accumulated = False
         """,
     ),
-    Edit(
-        Place("DistributedDataParallel.__setstate__", "if self.static_graph:"),
-        """
-        # The new reducer has not learnt the graph.
-        self._static_graph_pending = self.static_graph
-        self._static_graph_accumulated = False
-        self._static_graph_delay_allreduce_enqueued = False
-        """,
-    ),
+    Before(_SET_STATE, 'self.__dict__.setdefault("_static_graph_pending", False)'),
+    Reword(_SET_STATE, "if self.static_graph and not self._static_graph_pending:", old="if self.static_graph:"),
     Before(
-        Place("DistributedDataParallel._pre_forward", "if torch.is_grad_enabled() and self.require_backward_grad_sync"),
+        Place("DistributedDataParallel._pre_forward", "self.reducer.prepare_for_forward()"),
         """
         # A static reducer counts every autograd hook up to its first allreduce,
-        # so it must not be static for the backwards that run under no_sync.
-        if self._static_graph_pending and torch.is_grad_enabled():
-            if self.require_backward_grad_sync:
-                self._start_static_graph()
-            else:
-                self._static_graph_accumulated = True
-
+        # so it must not be static for earlier backwards under no_sync.
+        if self._static_graph_pending:
+            self._start_static_graph()
         """,
     ),
     Reword(
@@ -99,7 +62,7 @@ _EDITS = (
         """,
         last="self.logger._set_static_graph()",
     ),
-    Before(Place("DistributedDataParallel", "def _set_static_graph("), _METHODS),
+    Before(Place("DistributedDataParallel", "def _set_static_graph("), _METHOD),
 )
 
 _TEST = """
@@ -107,14 +70,14 @@ _TEST = """
         def __init__(self):
             super().__init__()
             self.shared = torch.nn.Linear(2, 2)
-            self.spare = torch.nn.Linear(2, 2)
+            self.unused = torch.nn.Linear(2, 2)
 
-        def forward(self, x, use_spare=False):
+        def forward(self, x):
             # Two reentrant checkpoints of one layer need static_graph.
             x = x.clone().requires_grad_()
             for _ in range(2):
                 x = checkpoint(self.shared, x, use_reentrant=True)
-            return (self.spare(x) if use_spare else x).square().sum()
+            return x.square().sum()
 
     def batch(rank, step, index):
         return torch.tensor([rank + 1.0, step - index])
@@ -147,12 +110,6 @@ _TEST = """
                     (local(batch(rank, step, index)) / self.world_size).backward()
             for ours, expected in zip(model.parameters(), local.parameters()):
                 self.assertEqual(ours.grad, expected.grad)
-
-    model = DDP(Net(), static_graph=True)
-    with model.no_sync():
-        model(torch.ones(2), use_spare=True).backward()
-    with self.assertRaisesRegex(RuntimeError, "used only under no_sync"):
-        model(torch.ones(2)).backward()
 """
 
 CHANGE = Change(
