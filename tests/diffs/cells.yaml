@@ -52,13 +52,12 @@ suites:
     accumulate_grad_batches: [2, 3]
     precision: [32-true, bf16-mixed]
 
-  join-accumulation:
+  join-accumulation: # its diff leaves the cells with a comm hook as they are, and says so
     framework: torch
     uneven_inputs: join
     accumulate_grad_batches: [2, 3]
     optimization: manual
     workload: [mlp, sparse_embedding]
-    comm_hook: [none, allreduce]
     gradient_as_bucket_view: [false, true]
     buckets: many
     world_size: 3

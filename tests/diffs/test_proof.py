@@ -11,7 +11,7 @@ from patched_copies import change_of, patched
 
 from repro import diffs
 from repro.catalogue.prediction import striking
-from repro.core.cell import Framework, Optimization
+from repro.core.cell import CommHook, Framework, Optimization
 from repro.matrix.suites import load_suite
 
 pytestmark = [pytest.mark.suites, pytest.mark.launches, pytest.mark.usefixtures("proven_stack")]
@@ -63,6 +63,8 @@ def is_cured(bug_id, cell):
     """False for the cells that docs/fixes.md says a diff leaves."""
     if bug_id == "static-graph-accumulation":
         return not (cell.framework is Framework.LIGHTNING and cell.optimization is Optimization.MANUAL_NO_SYNC)
+    if bug_id == "join-accumulation":
+        return cell.comm_hook is CommHook.NONE
     if bug_id == "join-unused-zero-gradient":
         return not cell.static_graph
     return True

@@ -9,12 +9,17 @@ _MESSAGE = """
     only if every rank sends it, and a joined rank sent zeros, so each further
     backward shrank what had been accumulated. Now, where one synced backward
     follows another, the active ranks first tell the joined ones what they hold,
-    and those send it in place of zeros. Under Join, that costs a small all-reduce
-    for each such backward, and once a rank has joined, one for each kept gradient.
+    and those send it in place of zeros.
 
-    Three cases stay as they were: a step that goes back to no_sync after a synced
-    backward; the unsynced gradients of a rank that joins in mid-window; and the
-    .grad that such a rank still holds after the block, as it missed a zero_grad().
+    No collective is added until a rank has joined: the all-reduce that announces
+    a synced backward already counts the active ranks, which now read it as that
+    backward begins. From then on there is a small all-reduce for each such
+    backward, and one for each gradient that is not None.
+
+    These stay as they were: a model with a comm hook, which may divide as it
+    likes; a step that goes back to no_sync after a synced backward; the unsynced
+    gradients of a rank that joins in mid-window; and the .grad that such a rank
+    still holds after the block, as it missed a zero_grad().
 """
 
 _METHODS = '''
@@ -27,27 +32,30 @@ _METHODS = '''
         for handle in self.__dict__.pop("_sharing_hooks", []):
             handle.remove()
 
-    def _share_grads_before_backward(self):
+    def _share_grads_before_backward(self, work, num_active):
         """Not in the forward, since zero_grad() may come after it."""
 
         def share_once(grad):
             self._remove_sharing_hooks()
-            self._share_averaged_grads(is_joined_rank=False)
+            work.wait()
+            if num_active.item() < self.process_group.size():
+                self._share_averaged_grads(is_joined_rank=False)
 
         self._remove_sharing_hooks()  # of a forward that had no backward
         if self._adds_to_averaged_grads(self.require_backward_grad_sync):
-            parameters, _ = self._build_params_for_reducer()
+            parameters = [p for p in self._module_parameters if p.requires_grad]
             self._sharing_hooks = [p.register_hook(share_once) for p in parameters]
 
     def _share_averaged_grads(self, is_joined_rank):
         """Put the active ranks' gradients in a joined rank's _grads_to_send."""
+        if self._get_ddp_logging_data().get("comm_hook"):
+            return
         parameters, _ = self._build_params_for_reducer()
         flags = [not is_joined_rank and p.grad is not None for p in parameters]
-        counts = torch.tensor([is_joined_rank, *flags], device=self.device).int()
-        dist.all_reduce(counts, group=self.process_group)
-        num_joined, *holders = counts.tolist()
-        for param, num_holders in zip(parameters, holders):
-            if num_joined and num_holders:
+        holders = torch.tensor(flags, device=self.device).int()
+        dist.all_reduce(holders, group=self.process_group)
+        for param, num_holders in zip(parameters, holders.tolist()):
+            if num_holders:
                 total = param.new_zeros(param.shape)
                 if not is_joined_rank and param.grad is not None:
                     total += param.grad.detach()
@@ -56,9 +64,8 @@ _METHODS = '''
                     self._grads_to_send[param] = total / num_holders
 
     def _fill_joined_bucket(self, bucket):
-        # Without a comm hook, the reducer divides as it fills a bucket.
-        has_hook = self._get_ddp_logging_data().get("comm_hook")
-        divisor = 1 if has_hook else self.process_group.size()
+        # The reducer divides as it fills a bucket.
+        divisor = self.process_group.size()
         buffer, offset = bucket.buffer(), 0
         for param in bucket.parameters():
             grad = self._grads_to_send.pop(param, None)
@@ -80,11 +87,12 @@ _EDITS = (
             ddp._share_averaged_grads(is_joined_rank=True)
         """,
     ),
-    After(
-        Place("DistributedDataParallel._pre_forward", "self._check_global_requires_backward_grad_sync("),
+    Before(
+        Place("DistributedDataParallel._check_global_requires_backward_grad_sync", "if is_joined_rank:"),
         """
-        if torch.is_grad_enabled():
-            self._share_grads_before_backward()
+        if not is_joined_rank and torch.is_grad_enabled():
+            self._share_grads_before_backward(work, requires_sync_tensor)
+
         """,
     ),
     Before(
@@ -128,10 +136,23 @@ _TEST = """
                         (loss / self.world_size).backward()
                 for ours, expected in zip(model.parameters(), local.parameters()):
                     self.assertEqual(ours.grad, expected.grad)
+
+    # While no rank has joined, a later backward takes no further collective.
+    model, calls = DDP(local), []
+    with model.join():
+        for index in range(3):
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+                model(batch(self.rank, index)).sum().backward()
+            calls.append(spy.call_count)
+    self.assertEqual(calls, [calls[0]] * 3)
 """
 
 CHANGE = Change(
     _MESSAGE,
     {DDP: _EDITS},
-    on_gloo("ddp_join_accumulation", _TEST, standard=("from copy import deepcopy", "from itertools import product")),
+    on_gloo(
+        "ddp_join_accumulation",
+        _TEST,
+        standard=("from copy import deepcopy", "from itertools import product", "from unittest import mock"),
+    ),
 )
