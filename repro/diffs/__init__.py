@@ -16,6 +16,7 @@ from . import changes
 from .change import PROVEN_ON, Change
 from .edits import Edit, SourceDiffers
 from .reasons import why_no_diff
+from .regression import Regression
 
 __all__ = ["available", "change_for", "diff_for", "torch_folder"]
 
@@ -35,14 +36,15 @@ def diff_for(bug: Bug) -> str:
     """The diff to the torch that this Python would import."""
     change = change_for(bug)
     folder = torch_folder()
-    for installed in importlib.metadata.distributions(name="torch", path=[str(folder)]):
-        for affected in bug.affected:
-            if affected.package == "torch" and not affected.covers(installed.version):
-                raise BadInput(
-                    f"{bug.id} is in torch{affected.releases}, and the installed torch is "
-                    f"{installed.version}. Install a release that has the bug to print its diff."
-                )
-    return _render(change, folder)
+    release = _release_in(folder)
+    for affected in bug.affected:
+        if release and affected.package == "torch" and not affected.covers(release):
+            raise BadInput(
+                f"{bug.id} is in torch{affected.releases}, and the installed torch is {release}. "
+                "Install a release that has the bug to print its diff."
+            )
+    message = textwrap.dedent(change.message).strip()
+    return f"{message}\n\n{_test_plan(change.regression, release)}\n\n{_render(change, folder)}"
 
 
 def torch_folder() -> Path:
@@ -53,13 +55,29 @@ def torch_folder() -> Path:
     return Path(spec.origin).parent.parent
 
 
+def _release_in(folder: Path) -> str | None:
+    """None for a checkout or a copy, which has no metadata beside it."""
+    for installed in importlib.metadata.distributions(name="torch", path=[str(folder)]):
+        return installed.version
+    return None
+
+
+def _test_plan(test: Regression, release: str | None) -> str:
+    """It claims a result only for the release on which the proof has run."""
+    if release and release.partition("+")[0] == PROVEN_ON:
+        result = f"On torch {PROVEN_ON}, on CPU, it fails before this change and passes after it."
+    else:
+        source = f"torch {release}" if release else "this source"
+        result = f"No result is recorded for {source}: run it before and after this change."
+    return (
+        f"Test plan: python {test.path}\n{result}\n"
+        f"The test has its own file so that it runs without a checkout. It belongs in\n{test.suite}"
+    )
+
+
 def _render(change: Change, folder: Path) -> str:
-    """The commit's message, then a unified diff for ``patch -p1`` in ``folder``."""
-    release, test = f"torch {PROVEN_ON}", change.regression
-    parts = [
-        f"{textwrap.dedent(change.message).strip()}\n\n",
-        f"Test plan: python {test.path}\nIt fails before this change and passes after it on {release}, on CPU.\n\n",
-    ]
+    """A unified diff for ``patch -p1`` in ``folder``."""
+    parts, test = [], change.regression
     for path, edits in change.edits.items():
         file = folder / path
         try:
@@ -68,7 +86,7 @@ def _render(change: Change, folder: Path) -> str:
         except (OSError, SyntaxError, UnicodeError, SourceDiffers) as error:
             raise CannotRun(
                 f"{file} is too different from the source that this diff was written for: {error}. "
-                f"Print the diff with {release} installed, and carry it over by hand."
+                f"Print the diff with torch {PROVEN_ON} installed, and carry it over by hand."
             ) from error
         parts.append(_unified(before, after, f"a/{path}", f"b/{path}"))
     parts.append(_unified("", test.source, "/dev/null", f"b/{test.path}"))

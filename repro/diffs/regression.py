@@ -1,9 +1,20 @@
-"""The test that goes with a change, as a new file of upstream's repository."""
+"""The test that goes with a change.
+
+Upstream would add it to a suite, but most suites are not installed with torch, so a diff has no context for them.
+The test is therefore a new file that runs alone, and the commit's message names the suite that it belongs in.
+"""
 
 from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass
+
+DDP_SUITE = "torch/testing/_internal/distributed/distributed_test.py::DistributedTest._DistTestBase"
+DYNAMO_SUITE = "test/distributed/test_dynamo_distributed.py::TestFakeDistributedSingleProc"
+PYTHON_REDUCER_SUITE = "test/distributed/_composable/test_replicate_with_compiler.py::ReplicateTest"
+_FSDP_TESTS = "test/distributed/_composable/fsdp"
+FSDP_ACCUMULATION_SUITE = f"{_FSDP_TESTS}/test_fully_shard_training.py::TestFullyShardGradientAccumulation"
+FSDP_PRECISION_SUITE = f"{_FSDP_TESTS}/test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionTraining"
 
 _STANDARD = ("import os", "from datetime import timedelta")
 _IMPORTS = (
@@ -62,16 +73,18 @@ if __name__ == "__main__":
 
 @dataclass(frozen=True)
 class Regression:
-    """``python PATH`` runs it."""
+    """``python PATH`` runs it. ``suite`` is the file and class of upstream's tests that it belongs in."""
 
     path: str
     source: str
+    suite: str
 
 
 def on_gloo(
     behaviour: str,
     body: str,
     *,
+    suite: str,
     standard: tuple[str, ...] = (),
     imports: tuple[str, ...] = (IMPORT_DDP,),
     world_size: int = 2,
@@ -85,7 +98,7 @@ def on_gloo(
         imports=_sorted_imports(*_IMPORTS, *imports),
         world_size=world_size,
     )
-    return Regression(f"test/distributed/test_{behaviour}.py", source)
+    return Regression(f"test/distributed/test_{behaviour}.py", source, suite)
 
 
 def _sorted_imports(*lines: str) -> str:

@@ -10,6 +10,7 @@ from repro.core.errors import CannotRun
 from repro.diffs.change import DDP
 from repro.diffs.edits import After, Before, Place, Reword, SourceDiffers, Under
 from repro.diffs.reasons import REASONS
+from repro.diffs.regression import DDP_SUITE
 
 STATIC = "static-graph-accumulation"
 SOURCE = """\
@@ -97,9 +98,30 @@ def test_a_missing_torch_gets_an_error(monkeypatch):
         diffs.torch_folder()
 
 
+def label_as(release, folder):
+    (folder / f"torch-{release}.dist-info").mkdir()
+    (folder / f"torch-{release}.dist-info" / "METADATA").write_text(f"Name: torch\nVersion: {release}\n")
+
+
+@pytest.mark.parametrize(
+    ("release", "result"),
+    [
+        ("2.13.0+cpu", "On torch 2.13.0, on CPU, it fails before this change and passes after it."),
+        ("2.16.0", "No result is recorded for torch 2.16.0: run it before and after this change."),
+        (None, "No result is recorded for this source: run it before and after this change."),
+    ],
+)
+def test_the_test_plan_speaks_of_the_source_that_it_was_printed_for(own_torch, cli, tmp_path, release, result):
+    if release:
+        label_as(release, tmp_path)
+    message = cli("bugs", STATIC, "--diff")[1].partition("--- a/")[0]
+    assert result in message.splitlines()
+    assert ("2.13" in message) == (release == "2.13.0+cpu")
+    assert f"It belongs in\n{DDP_SUITE}\n" in message
+
+
 def test_a_release_without_the_bug_gets_no_diff(own_torch, cli, tmp_path):
-    (tmp_path / "torch-1.10.2.dist-info").mkdir()
-    (tmp_path / "torch-1.10.2.dist-info" / "METADATA").write_text("Name: torch\nVersion: 1.10.2\n")
+    label_as("1.10.2", tmp_path)
     status, output, errors = cli("bugs", STATIC, "--diff")
     assert (status, output) == (2, "")
     assert "the installed torch is 1.10.2" in errors

@@ -1,6 +1,6 @@
 from ..change import Change
 from ..edits import Place, Reword
-from ..regression import on_gloo
+from ..regression import DYNAMO_SUITE, on_gloo
 
 CHANGE = Change(
     """
@@ -31,6 +31,7 @@ CHANGE = Change(
         for ours, expected in zip(model.parameters(), local.parameters()):
             self.assertEqual(ours.grad, expected.grad)
         """,
+        suite=DYNAMO_SUITE,
         standard=("from copy import deepcopy",),
     ),
 )

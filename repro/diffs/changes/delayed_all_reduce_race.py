@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import After, Place, Reword
-from ..regression import on_gloo
+from ..regression import DDP_SUITE, on_gloo
 
 _HOOK = "DistributedDataParallel._delayed_all_reduce_hook"
 
@@ -38,6 +38,7 @@ CHANGE = Change(
         model(x).sum().backward()
         self.assertEqual(net[0].weight.grad.item(), 1.5)
         """,
+        suite=DDP_SUITE,
         standard=("import time",),
     ),
 )

@@ -1,6 +1,6 @@
 from ..change import FSDP_GROUP, Change
 from ..edits import Before, Place
-from ..regression import on_gloo
+from ..regression import FSDP_PRECISION_SUITE, on_gloo
 
 _MESSAGE = """
     [FSDP2] Reduce new gradients beside ones that were accumulated
@@ -47,6 +47,7 @@ CHANGE = Change(
     on_gloo(
         "fully_shard_late_gradient",
         _TEST,
+        suite=FSDP_PRECISION_SUITE,
         imports=(
             "from torch.distributed.device_mesh import init_device_mesh",
             "from torch.distributed.fsdp import fully_shard, MixedPrecisionPolicy",

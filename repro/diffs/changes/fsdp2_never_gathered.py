@@ -1,6 +1,6 @@
 from ..change import Change
 from ..edits import Before, Place
-from ..regression import on_gloo
+from ..regression import FSDP_PRECISION_SUITE, on_gloo
 
 _MESSAGE = """
     [FSDP2] Accumulate gradients beside a module that has not run yet
@@ -47,6 +47,7 @@ CHANGE = Change(
     on_gloo(
         "fully_shard_never_gathered",
         _TEST,
+        suite=FSDP_PRECISION_SUITE,
         imports=(
             "from torch.distributed.device_mesh import init_device_mesh",
             "from torch.distributed.fsdp import fully_shard, MixedPrecisionPolicy",

@@ -1,6 +1,6 @@
 from ..change import FSDP_GROUP, Change
 from ..edits import After, Before, Place, Reword
-from ..regression import on_gloo
+from ..regression import FSDP_ACCUMULATION_SUITE, on_gloo
 
 _MESSAGE = """
     [FSDP2] Keep HSDP's partial sum when microbatches use different parameters
@@ -97,6 +97,7 @@ CHANGE = Change(
     on_gloo(
         "fully_shard_partial_sum",
         _TEST,
+        suite=FSDP_ACCUMULATION_SUITE,
         standard=("from copy import deepcopy",),
         imports=(
             "from torch.distributed.device_mesh import init_device_mesh",

@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import After, Before, Place
-from ..regression import on_gloo
+from ..regression import DDP_SUITE, on_gloo
 
 _MESSAGE = """
     [DDP] Keep accumulated gradients when a rank has joined
@@ -153,6 +153,7 @@ CHANGE = Change(
     on_gloo(
         "ddp_join_accumulation",
         _TEST,
+        suite=DDP_SUITE,
         standard=("from copy import deepcopy", "from itertools import product", "from unittest import mock"),
     ),
 )

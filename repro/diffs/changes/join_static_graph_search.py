@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import Place, Reword
-from ..regression import on_gloo
+from ..regression import DDP_SUITE, on_gloo
 
 CHANGE = Change(
     """
@@ -31,5 +31,6 @@ CHANGE = Change(
                 expected = torch.full((1, 4), 1.0 if step < 2 else 0.5)
                 self.assertEqual(net.weight.grad, expected)
         """,
+        suite=DDP_SUITE,
     ),
 )

@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import After, Place
-from ..regression import on_gloo
+from ..regression import DDP_SUITE, on_gloo
 
 CHANGE = Change(
     """
@@ -46,5 +46,6 @@ CHANGE = Change(
                 self.assertEqual(net.heads[0].weight.grad.item(), 0.5)
                 self.assertEqual(net.heads[1].weight.grad is None, step > 0)
         """,
+        suite=DDP_SUITE,
     ),
 )

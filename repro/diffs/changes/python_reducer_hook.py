@@ -1,6 +1,6 @@
 from ..change import Change
 from ..edits import Before, Place
-from ..regression import IMPORT_DDP, on_gloo
+from ..regression import IMPORT_DDP, PYTHON_REDUCER_SUITE, on_gloo
 
 CHANGE = Change(
     """
@@ -40,6 +40,7 @@ CHANGE = Change(
                     loss.backward()
                 self.assertEqual(net.weight.grad.item(), 1.5)
         """,
+        suite=PYTHON_REDUCER_SUITE,
         standard=("from contextlib import nullcontext",),
         imports=(
             IMPORT_DDP,

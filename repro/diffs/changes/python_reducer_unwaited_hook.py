@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import After, Place, Reword
-from ..regression import IMPORT_DDP, on_gloo
+from ..regression import IMPORT_DDP, PYTHON_REDUCER_SUITE, on_gloo
 
 _HOOKS = "DistributedDataParallel._register_accum_grad_hook"
 
@@ -42,6 +42,7 @@ CHANGE = Change(
                     loss.backward()
                 self.assertEqual(net.weight.grad.item(), 1.5)
         """,
+        suite=PYTHON_REDUCER_SUITE,
         standard=("import time", "from contextlib import nullcontext"),
         imports=(
             IMPORT_DDP,

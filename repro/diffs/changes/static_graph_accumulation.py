@@ -1,6 +1,6 @@
 from ..change import DDP, Change
 from ..edits import After, Before, Place, Reword, Under
-from ..regression import IMPORT_DDP, on_gloo
+from ..regression import DDP_SUITE, IMPORT_DDP, on_gloo
 
 _MESSAGE = """
     [DDP] Let static_graph accumulate gradients under no_sync
@@ -118,6 +118,7 @@ CHANGE = Change(
     on_gloo(
         "ddp_static_graph_no_sync",
         _TEST,
+        suite=DDP_SUITE,
         standard=("from copy import deepcopy", "from itertools import product"),
         imports=(
             IMPORT_DDP,
