@@ -35,7 +35,7 @@ _METHODS = '''
     def _share_grads_before_backward(self, work, num_active):
         """Not in the forward, since zero_grad() may come after it."""
 
-        def share_once(grad):
+        def share_once(grads):
             self._remove_sharing_hooks()
             work.wait()
             if num_active.item() < self.process_group.size():
@@ -43,8 +43,14 @@ _METHODS = '''
 
         self._remove_sharing_hooks()  # of a forward that had no backward
         if self._adds_to_averaged_grads(self.require_backward_grad_sync):
-            parameters = [p for p in self._module_parameters if p.requires_grad]
-            self._sharing_hooks = [p.register_hook(share_once) for p in parameters]
+            # A hook on the tensor would fire in torch.autograd.grad() too.
+            self._sharing_hooks = [
+                torch.autograd.graph.get_gradient_edge(p).node.register_prehook(
+                    share_once
+                )
+                for p in self._module_parameters
+                if p.requires_grad
+            ]
 
     def _share_averaged_grads(self, is_joined_rank):
         """Put the active ranks' gradients in a joined rank's _grads_to_send."""
@@ -126,6 +132,8 @@ _TEST = """
         with model.join():
             for index in range(counts[self.rank]):
                 loss = model(batch(self.rank, index)).square().sum()
+                # This accumulates nothing, and .grad may still be the last step's.
+                torch.autograd.grad(loss, model.module.bias, retain_graph=True)
                 if index % window == 0:
                     model.zero_grad(to_none)
                     local.zero_grad(to_none)
