@@ -17,7 +17,8 @@ BUG = Bug(
     title="FSDP gives an unused layer a gradient of zero, so the optimizer moves it",
     symptom=Verdict.MISMATCH,
     cause="On one device, and under DDP, a parameter that nothing used has no gradient and is not stepped. FSDP keeps "
-    "no record of use, so weight decay and momentum act on its zeros. torch documents the zeros.",
+    "no record of use, so weight decay and momentum act on its zeros. Under FSDP2 this is documented "
+    "behaviour: set_reduce_scatter_unused_params exists to give such a parameter zeros.",
     trigger="A layer that no rank uses in a step, under FSDP2 with set_reduce_scatter_unused_params(True), or in one "
     "flat parameter of FSDP1 with layers that are used.",
     advice="Under FSDP2, leave set_reduce_scatter_unused_params off where all ranks use the same layers. Under FSDP1, "
