@@ -21,7 +21,8 @@ BUG = Bug(
     affected=(Affected("torch", ">=1.11"),),
     fix=Fix(
         "a rank that has joined sends what has been accumulated so far, in place of zeros",
-        "A small all-reduce for each forward, and a broadcast of the accumulated gradients once a rank has joined.",
+        "Under Join, a small all-reduce for each forward, a Python hook for each parameter, and a look at the "
+        "gradients that no_sync holds back. Once a rank has joined, a copy and a broadcast of those that are kept.",
         releases=">=2.1",
     ),
     example="uneven_inputs=join accumulate_grad_batches=2 optimization=manual",
