@@ -3,13 +3,10 @@
 A rank that has joined all-reduces its map of used parameters in place, and never clears it. So it goes on reporting
 what was used before, and a layer that nobody uses gets a gradient of zero. Here it reports nothing.
 
-Assumes, and raises before the update otherwise: under static_graph, which settles for good what is used, a rank that
-still trains uses each parameter that the rank which has joined was using.
+static_graph settles for good what is used, in C++. There the zeros are taken away again after each backward.
 
 Upstream: no report found.
 Versions: torch 1.11 and later.
-Cost: none, but under Join with static_graph a small all-reduce for each forward and a Python hook for each parameter.
-Use: call apply() at the top level of the script, so that spawned ranks run it too.
 """
 
 from __future__ import annotations
@@ -22,67 +19,73 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-_originals: dict[tuple[Any, str], Any] = {}
-_imitated: weakref.WeakSet[Any] = weakref.WeakSet()
-_reached: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()  # by static_graph wrapper
+from .shared.patching import Cure, Patches, apply_and_undo
+
+_static_uses: weakref.WeakKeyDictionary[Any, _StaticUse] = weakref.WeakKeyDictionary()  # by wrapper
 
 
-def _imitate_search(original: Callable[..., None], ddp: Any) -> None:
+def _clear_used_map(original: Callable[..., None], ddp: Any) -> None:
     if not ddp.static_graph:
         ddp.reducer._get_local_used_map().zero_()
-        _imitated.add(ddp)
     original(ddp)
 
 
-def _leave_join(original: Callable[..., None], ddp: Any, is_last_joiner: bool) -> None:
-    original(ddp, is_last_joiner)
-    if ddp in _imitated:  # the map holds the last sum, which this rank's next backward would send as its own
-        _imitated.discard(ddp)
-        ddp.reducer._get_local_used_map().zero_()
+@Cure
+def report_nothing_as_used(patches: Patches) -> None:
+    if not hasattr(dist.Reducer, "_get_local_used_map"):
+        raise RuntimeError(f"torch {torch.__version__} is older than 1.11. Upgrade, or give all ranks equal inputs.")
+    patches.around(DistributedDataParallel, "_match_unused_params_allreduce", _clear_used_map)
 
 
-def _note(reached: dict[str, bool], name: str, gradient: Any) -> None:
-    reached[name] = reached[name] or gradient is not None
+class _StaticUse:
+    """Which parameters of a static graph a rank that still trains is using."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.parameters = [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
+        self.reached: set[int] = set()
+        self.users: Any = None
+        self.work: Any = None
+        for index, parameter in enumerate(self.parameters):
+            hook = parameter.register_hook(functools.partial(self.on_gradient, index))
+            drop_zeros_of_a_static_graph.patches.callback(hook.remove)
+
+    def count_users(self, ddp: Any, trains: bool) -> None:
+        # Until this rank has seen a backward, it may be using any.
+        uses = [trains and (index in self.reached or not self.reached) for index in range(len(self.parameters))]
+        self.users = torch.tensor(uses, dtype=torch.int32, device=ddp.device)
+        self.work = dist.all_reduce(self.users, group=ddp.process_group, async_op=True)
+
+    def on_gradient(self, index: int, gradient: Any) -> None:
+        if gradient is not None:
+            self.reached.add(index)
+        self.work.wait()
+        unused = [self.parameters[each] for each in (self.users == 0).nonzero().flatten().tolist()]
+        unset = [parameter for parameter in unused if parameter.grad is None]
+        if unset:  # queued twice, to come after the reducer's callback, which writes the zeros
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(lambda: _drop_zero_gradients(unset)))
 
 
-def _refuse_orphans(original: Callable[..., Any], ddp: Any, is_joined_rank: bool) -> Any:
+def _drop_zero_gradients(parameters: list[Any]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and not parameter.grad.any():
+            parameter.grad = None
+
+
+def _count_static_users(original: Callable[..., Any], ddp: Any, is_joined_rank: bool) -> Any:
     """Under Join, every rank comes here once for each forward, whether it trains or not."""
     answer = original(ddp, is_joined_rank)
-    if not ddp.static_graph:
-        return answer
-    if ddp not in _reached:
-        _reached[ddp] = {name: False for name, _ in ddp.module.named_parameters()}
-        for name, parameter in ddp.module.named_parameters():
-            if parameter.requires_grad:
-                parameter.register_hook(functools.partial(_note, _reached[ddp], name))
-    reached = _reached[ddp]
-    users = torch.tensor([float(used and not is_joined_rank) for used in reached.values()], device=ddp.device)
-    dist.all_reduce(users, group=ddp.process_group)
-    for name, count in zip(reached, users.tolist()):
-        if reached[name] and not count:
-            raise RuntimeError(
-                f"join-unused-zero-gradient: no rank that still trains uses {name}, and static_graph=True would give "
-                "it a gradient of zero. Replace it with find_unused_parameters=True."
-            )
+    if ddp.static_graph:
+        if ddp not in _static_uses:
+            _static_uses[ddp] = _StaticUse(ddp)
+        _static_uses[ddp].count_users(ddp, not is_joined_rank)
     return answer
 
 
-def _patch(owner: Any, name: str, patch: Callable[..., Any]) -> None:
-    _originals[owner, name], original = vars(owner)[name], getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: patch(original, *args, **kwargs)))
+@Cure
+def drop_zeros_of_a_static_graph(patches: Patches) -> None:
+    patches.callback(_static_uses.clear)
+    patches.around(DistributedDataParallel, "_check_global_requires_backward_grad_sync", _count_static_users)
 
 
-def apply() -> None:
-    if _originals:
-        return
-    if not hasattr(dist.Reducer, "_get_local_used_map"):
-        raise RuntimeError(f"torch {torch.__version__} is older than 1.11. Upgrade, or give all ranks equal inputs.")
-    _patch(DistributedDataParallel, "_match_unused_params_allreduce", _imitate_search)
-    _patch(DistributedDataParallel, "_sync_final_model", _leave_join)
-    _patch(DistributedDataParallel, "_check_global_requires_backward_grad_sync", _refuse_orphans)
-
-
-def undo() -> None:
-    while _originals:
-        (owner, name), original = _originals.popitem()
-        setattr(owner, name, original)
+apply, undo = apply_and_undo("join-unused-zero-gradient", report_nothing_as_used, drop_zeros_of_a_static_graph)

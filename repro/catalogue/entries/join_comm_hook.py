@@ -11,8 +11,9 @@ BUG = Bug(
     id="join-comm-hook",
     title="a comm hook makes Join ignore divide_by_initial_world_size=False",
     symptom=Verdict.MISMATCH,
-    cause="The reducer divides by the number of ranks that still train only where it has no hook. torch's own hooks "
-    "divide by the size of the group, so gradients shrink as ranks run out.",
+    cause="The reducer divides by the number of ranks that still train only where it has no hook. DDP's docs say "
+    "that dividing is up to a hook, but a hook is not told how many ranks still train. torch's own divide by the size "
+    "of the group, so gradients shrink as ranks run out.",
     trigger="join(divide_by_initial_world_size=False) with a comm hook such as allreduce_hook or fp16_compress_hook.",
     advice="Drop the hook, or keep the default of dividing by the initial world size.",
     affected=(Affected("torch", ">=1.11"),),

@@ -21,9 +21,8 @@ BUG = Bug(
     advice="Give every rank the same number of steps.",
     affected=(Affected("torch", ">=1.11"),),
     fix=Fix(
-        "a rank that has joined reports no parameter as used",
-        "None, but with static_graph a small all-reduce for each forward.",
-        refuses=lambda cell: cell.static_graph,
+        "a rank that has joined reports no parameter as used; under static_graph, the zeros are set back to None",
+        "None, but with static_graph a small all-reduce for each forward and a Python hook for each parameter.",
     ),
     example="uneven_inputs=join find_unused_parameters=true workload=branch_by_rank",
     strikes=_strikes,
