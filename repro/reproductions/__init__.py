@@ -5,8 +5,8 @@ A script imports nothing from this package, and runs with ``python SCRIPT [VARIA
 - ``build(rank)``: the seeded model that a rank holds, or all of it for ``None``.
 - ``train(model, variant, rank, device)``: one rank's training, in a process group that is ready.
 - ``reference(model, variant, device)``: the same optimizer steps on one device.
-- ``WORLD_SIZE``, ``NEEDS`` and ``VARIANTS``, and perhaps ``PINS``, ``NOTE`` and ``WARNING``. These are literals,
-  which are read here without running the script, because it imports torch.
+- ``WORLD_SIZE``, ``NEEDS`` and ``VARIANTS``, and perhaps ``PINS``, ``NOTE``, ``WARNING`` and ``MISSED_STEPS``.
+  These are literals, which are read here without running the script, because it imports torch.
 """
 
 from __future__ import annotations
@@ -41,7 +41,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class Script:
-    """The first variant is the report's own. ``pins`` install what a bare package name would not."""
+    """The first variant is the report's own. ``pins`` install what a bare package name would not.
+
+    ``missed_steps`` are the optimizer steps, counted from 0, that the last rank sits out under Join.
+    """
 
     path: Path
     world_size: int
@@ -49,6 +52,7 @@ class Script:
     pins: tuple[str, ...] = ()
     note: str = ""
     warning: str = ""
+    missed_steps: tuple[int, ...] = ()
 
     @property
     def module(self) -> str:
@@ -73,7 +77,7 @@ def script(bug_id: str) -> Script:
         needs = (*literals["NEEDS"], *fields.get("needs", ()))
         variants.append(Variant(name, **{"bug": bug_id, **fields, "expect": Verdict(fields["expect"]), "needs": needs}))
     pins, note, warning = literals.get("PINS", ()), literals.get("NOTE", ""), literals.get("WARNING", "")
-    return Script(path, literals["WORLD_SIZE"], tuple(variants), pins, note, warning)
+    return Script(path, literals["WORLD_SIZE"], tuple(variants), pins, note, warning, literals.get("MISSED_STEPS", ()))
 
 
 def _literals(path: Path) -> dict[str, Any]:
@@ -81,6 +85,6 @@ def _literals(path: Path) -> dict[str, Any]:
     for node in ast.parse(path.read_text(encoding="utf-8")).body:
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
         name = getattr(target, "id", "")
-        if name in ("WORLD_SIZE", "NEEDS", "VARIANTS", "PINS", "NOTE", "WARNING"):
+        if name in ("WORLD_SIZE", "NEEDS", "VARIANTS", "PINS", "NOTE", "WARNING", "MISSED_STEPS"):
             literals[name] = ast.literal_eval(node.value)  # type: ignore[attr-defined]
     return literals

@@ -19,6 +19,7 @@ UNFINISHED = "crash: .*Expected to have finished reduction in the prior iteratio
 REWORDED = "crash: .*LightningModule has parameters that were not used"
 CHANGED = "crash: .*training graph has changed"
 SCALED = "mismatch: gradients differ from one device from optimizer step 1"
+APART = "mismatch: .* from optimizer step 6"
 MATCH = "match"
 
 # Written out here, so that a wrong prediction in a script or in the catalogue cannot pass by agreeing with itself.
@@ -31,6 +32,7 @@ TODAY = {
         "static-graph": MATCH,
         "static-graph-accumulating": ASSERT,
     },
+    "join-optimizer-state": {"scaler": APART, "adam": APART, "scheduler": APART, "plain-sgd": MATCH},
     "multi-optimizer-unused-parameters": {
         "detach": REWORDED,
         "toggle": REWORDED,
@@ -68,7 +70,8 @@ ORIGINALLY = {
     },
     "static-graph-manual-unsynced": {"report": "mismatch: ranks hold different gradients from optimizer step 1"},
 }
-WITH_ORIGINAL = [bug_id for bug_id in TODAY if bug_id not in ("static-graph-changed", "trainer-loss-scale")]
+WITHOUT_ORIGINAL = ("join-optimizer-state", "static-graph-changed", "trainer-loss-scale")
+WITH_ORIGINAL = [bug_id for bug_id in TODAY if bug_id not in WITHOUT_ORIGINAL]
 
 
 def each(bug_ids, scope=None):
