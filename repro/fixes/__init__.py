@@ -29,7 +29,7 @@ class FixRefused(CannotRun):
 
 
 # Two bugs with one cure have one file.
-_CURED_WITH: dict[str, str] = {}
+_CURED_WITH: dict[str, str] = {"join-zero-accumulation": "join-zero-stale-shard"}
 _holds: dict[str, int] = {}  # in the order applied; how many callers want each fix
 
 

@@ -24,8 +24,10 @@ BUG = Bug(
     clues=(r"zero_redundancy_optimizer\.py.*in main_hook",),
     onset=Onset.NEXT_FORWARD,
     fix=Fix(
-        "a rank that has joined steps when the others do, on the gradients and settings that one of them hands over",
-        "A small all-reduce for each forward and step, and a broadcast of the shards of the ranks that have joined.",
+        "a rank that has joined steps when the others do, on the gradients and settings that one of them hands over; "
+        "it brings along the other fixes for Join",
+        "A small all-reduce for each forward and step, and a broadcast of the shards of the ranks that have joined. "
+        "Add the costs of the fixes that it brings along.",
         releases=">=2.1",
     ),
     example="uneven_inputs=join accumulate_grad_batches=2 optimizer=zero",
