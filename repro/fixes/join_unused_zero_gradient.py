@@ -24,17 +24,18 @@ from .shared.patching import Cure, Patches, apply_and_undo
 _static_uses: weakref.WeakKeyDictionary[Any, _StaticUse] = weakref.WeakKeyDictionary()  # by wrapper
 
 
-def _clear_used_map(original: Callable[..., None], ddp: Any) -> None:
-    if not ddp.static_graph:
-        ddp.reducer._get_local_used_map().zero_()
-    original(ddp)
+def _send_an_empty_map(original: Callable[..., None], ddp: Any) -> None:
+    with Patches() as patches:  # a new map, as DDP never waits for the last all-reduce to finish writing the old one
+        if not ddp.static_graph:
+            patches.around(dist.Reducer, "_get_local_used_map", lambda get, reducer: torch.zeros_like(get(reducer)))
+        original(ddp)
 
 
 @Cure
 def report_nothing_as_used(patches: Patches) -> None:
     if not hasattr(dist.Reducer, "_get_local_used_map"):
         raise RuntimeError(f"torch {torch.__version__} is older than 1.11. Upgrade, or give all ranks equal inputs.")
-    patches.around(DistributedDataParallel, "_match_unused_params_allreduce", _clear_used_map)
+    patches.around(DistributedDataParallel, "_match_unused_params_allreduce", _send_an_empty_map)
 
 
 class _StaticUse:

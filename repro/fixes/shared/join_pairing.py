@@ -55,9 +55,10 @@ def find_updaters(names: dict[Any, str]) -> list[tuple[Any, str]]:
             updated_by[id(each)] = [names[p] for group in groups for p in group["params"] if p in names]
     updaters = []
     for each in sorted(found, key=lambda each: _created_at.get(id(each), 0)):
-        optimizers = _scaled_for.get(id(each), {id(each), id(vars(each).get("optimizer"))})
+        is_scaler = isinstance(each, _GradScaler)
+        optimizers = _scaled_for.get(id(each), ()) if is_scaler else (id(each), id(vars(each).get("optimizer")))
         updated = {name for optimizer in optimizers for name in updated_by.get(optimizer, ())}
-        unused_scaler = isinstance(each, _GradScaler) and id(each) not in _scaled_for and each.is_enabled()
+        unused_scaler = is_scaler and id(each) not in _scaled_for and each.is_enabled()
         if (updated or unused_scaler) and id(each) not in parts:
             updaters.append((each, " ".join(sorted(updated))))
     return updaters
