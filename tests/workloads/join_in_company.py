@@ -196,8 +196,12 @@ def on_the_ranks(bugs, options):
                 ddp(rank, 0)
         stack.enter_context(fixes.applied(*bugs))
         joinables = [ddp, *loop.optimizers] if case.zero else [ddp]
-        block = functools.partial(Join, joinables, divide_by_initial_world_size=case.by_all)
-        return loop.run(lambda inputs: inputs[rank], forward, block, own_loss=-rank)
+        join = Join(joinables, divide_by_initial_world_size=case.by_all)
+        if ddp.find_unused_parameters:
+            # Until its first sync, a reducer's map is uninitialised memory. A rank that joins by then sends it, so
+            # that without join-unused-zero-gradient a job would not give the same result twice.
+            ddp.reducer._get_local_used_map().zero_()
+        return loop.run(lambda inputs: inputs[rank], forward, lambda: join, own_loss=-rank)
 
 
 def gap(seen, wanted):
