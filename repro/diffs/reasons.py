@@ -19,6 +19,8 @@ REASONS = {
     "fsdp2-rank-branch": _DOCUMENTED + "ranks which use different parameters need set_reduce_scatter_unused_params",
     "join-comm-hook": _DOCUMENTED + "a comm hook must do the dividing. Its own hooks cannot divide by the ranks that "
     "still train until the C++ reducer tells them that count",
+    "join-optimizer-state": _UNPROVEN + ". Join is never told of the optimizer, the scheduler or the loss scale, so "
+    "syncing them would need a new interface",
     "join-skip-unused": _CPP + "the reducer of a rank that trains decides alone which buckets it skips",
     "join-sparse-gradient": _CPP + "the reducer makes zeros like a bucket's tensor that is not there yet",
     "join-zero-accumulation": _UNPROVEN + ". Join runs all its hooks once for each forward, and a separate round for "
