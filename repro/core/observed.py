@@ -24,7 +24,7 @@ class ObservedRank(TrainingEnded):
     def checkpointing(self) -> str:
         """Whether layers ran again during a backward, and if so, whether inside a nested one.
 
-        The first step does not count, as the workaround for checkpoint-ready-twice needs it to see the fault.
+        The first step does not count, as a workaround may need it to see that its setting is called for.
         """
         every = sum(self.backwards[1:] or self.backwards, ())
         if not any(backward.recomputed for backward in every):

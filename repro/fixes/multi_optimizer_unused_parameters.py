@@ -16,6 +16,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
+from .join_unused_zero_gradient import report_nothing_as_used
 from .shared.patching import Cure, Patches, apply_and_undo
 from .shared.search import SAFE_SEARCH
 from .unused_parameters import turn_the_search_on
@@ -41,5 +42,9 @@ def drop_the_false_warning(patches: Patches) -> None:
 
 
 apply, undo = apply_and_undo(
-    "multi-optimizer-unused-parameters", *SAFE_SEARCH, turn_the_search_on, drop_the_false_warning
+    "multi-optimizer-unused-parameters",
+    *SAFE_SEARCH,
+    report_nothing_as_used,
+    turn_the_search_on,
+    drop_the_false_warning,
 )

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from torch.nn.parallel import DistributedDataParallel
 
+from .join_unused_zero_gradient import report_nothing_as_used
 from .shared.patching import Cure, Patches, apply_and_undo
 from .shared.search import SAFE_SEARCH, search_where
 from .shared.wrappers import renew_reducer
@@ -34,4 +35,4 @@ def withdraw_static_graph(patches: Patches) -> None:
     patches.around(DistributedDataParallel, "_set_static_graph", _search_instead)
 
 
-apply, undo = apply_and_undo("static-graph-changed", *SAFE_SEARCH, withdraw_static_graph)
+apply, undo = apply_and_undo("static-graph-changed", *SAFE_SEARCH, report_nothing_as_used, withdraw_static_graph)

@@ -10,6 +10,7 @@ Versions: torch 1.11 and later.
 
 from __future__ import annotations
 
+from .join_unused_zero_gradient import report_nothing_as_used
 from .shared.patching import Cure, Patches, apply_and_undo
 from .shared.search import SAFE_SEARCH, search_where
 
@@ -24,4 +25,4 @@ def turn_the_search_on(patches: Patches) -> None:
     )
 
 
-apply, undo = apply_and_undo("unused-parameters", *SAFE_SEARCH, turn_the_search_on)
+apply, undo = apply_and_undo("unused-parameters", *SAFE_SEARCH, report_nothing_as_used, turn_the_search_on)

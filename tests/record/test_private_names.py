@@ -21,11 +21,11 @@ TABLE = "repro/record/private_names.py"
 
 # The scan cannot tell whose a name is, so any that is not torch's must stand here.
 NOT_TORCHS = {
-    "Python": "_bootstrap _config _current_frames _exit _fields _getframe",
+    "Python": "_bootstrap _bootstrap_inner _config _current_frames _exit _fields _getframe",
     "pytest": "_io _pytest _reprcompare _tw",
     "Lightning": "_forward_module _load_external_callbacks",
-    "Hugging Face": "_indices _prepare_inputs _shared_state",
-    "ours": "_announces_zero_steps _Kind _read _runs_again _stashed",
+    "Hugging Face": "_indices _shared_state",
+    "ours": "_Kind",
 }
 OUR_PREFIX = "_ddp_repro"
 

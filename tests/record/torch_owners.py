@@ -98,6 +98,7 @@ LIVE = {
     "hooks on saved tensors": lambda: torch.autograd.graph.saved_tensors_hooks(id, id),
     "a compiled module": lambda: torch.compile(nn.Linear(2, 2), backend="eager"),
     "a gradient scaler": lambda: getattr(getattr(torch, "amp", None), "GradScaler", torch.cuda.amp.GradScaler),
+    "a gradient scaler that is enabled": lambda: torch.amp.GradScaler("cpu"),
     "a SequentialLR": lambda: lr_scheduler.SequentialLR(*two_schedules(), milestones=[1]),
     "a ChainedScheduler": lambda: lr_scheduler.ChainedScheduler(two_schedules()[1]),
     "a DataLoader": lambda: DataLoader([0]),

@@ -1,7 +1,7 @@
 from ...core.cell import Cell, Optimizer, Traits
 from ...core.outcome import Environment, Verdict
-from ..entry import Affected, Bug, Fix, Onset
-from . import collective_mismatch
+from ..entry import Affected, Bug, Onset
+from . import collective_mismatch, join_zero_stale_shard
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
@@ -23,13 +23,7 @@ BUG = Bug(
     signatures=collective_mismatch.BUG.signatures,
     clues=(r"zero_redundancy_optimizer\.py.*in main_hook",),
     onset=Onset.NEXT_FORWARD,
-    fix=Fix(
-        "a rank that has joined steps when the others do, on the gradients and settings that one of them hands over; "
-        "it brings along the other fixes for Join",
-        "A small all-reduce for each forward and step, and a broadcast of the shards of the ranks that have joined. "
-        "Add the costs of the fixes that it brings along.",
-        releases=">=2.1",
-    ),
+    fix=join_zero_stale_shard.FIX,
     example="uneven_inputs=join accumulate_grad_batches=2 optimizer=zero",
     strikes=_strikes,
 )
