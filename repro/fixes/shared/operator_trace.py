@@ -53,7 +53,8 @@ class OperatorTrace(_Mode):
         self.precision = torch.finfo(torch.float32).eps  # the coarsest so far; checksums are no finer
         self.is_forward, self.is_complete = forward is None, TORCH_RELEASE >= (2, 0)
         self.names: Any = WeakIdKeyDictionary() if self.is_complete else {}
-        self.weight_names = forward.weight_names if forward else {}  # by id; they hold even if the block writes to one
+        # By id. They hold even if the block writes to one.
+        self.weight_names: dict[int, Any] = forward.weight_names if forward else {}
 
     def name(self, value: Any) -> Any:
         if not torch.is_tensor(value):
@@ -61,7 +62,8 @@ class OperatorTrace(_Mode):
         if id(value) in self.weight_names:
             return self.weight_names[id(value)]
         if value not in self.names:
-            source = value.grad_fn.next_functions[0][0] if type(value.grad_fn).__name__ == "ToCopyBackward0" else None
+            is_cast = type(value.grad_fn).__name__ == "ToCopyBackward0"
+            source: Any = value.grad_fn.next_functions[0][0] if is_cast else None
             if hasattr(source, "variable"):  # autocast reads its cached cast in place of the weight
                 return self.name(source.variable)
             self.names[value] = checksum(value)

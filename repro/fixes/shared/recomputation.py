@@ -170,9 +170,10 @@ def _function_backward(original: Callable[..., Any], context: Any, /, *gradients
 
 def _inner_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A function that backpropagates an output's gradient from some tensor takes that tensor to be the output."""
-    block, incoming, swap = getattr(_running, "backward", None) or (None, [], None)
-    pairs = zip(*args[:2]) if block and len(args) > 1 else ()
-    roots = {id(gradient): root for root, gradient in pairs if torch.is_tensor(root)}
+    if getattr(_running, "backward", None) is None or len(args) < 2:
+        return original(*args, **kwargs)
+    block, incoming, swap = _running.backward
+    roots = {id(gradient): root for root, gradient in zip(*args[:2]) if torch.is_tensor(root)}
     if not any(id(gradient) in roots for gradient in incoming):
         return original(*args, **kwargs)
     swap.close()  # the new graph has its copies, and its hooks may step the optimizer
