@@ -12,7 +12,6 @@ from repro import fixes
 SCENARIO = str(Path(__file__).parents[1] / "workloads" / "healthy_jobs.py")
 HERE = [bug for bug in fixes.available() if bug != "bagua-manual-optimization"]  # that strategy is not on this stack
 LONG = os.environ.get("DDP_REPRO_SEARCH") == "long"
-JOBS = 400 if LONG else 10
 
 
 @pytest.mark.parametrize(
@@ -24,10 +23,11 @@ JOBS = 400 if LONG else 10
     ],
 )
 def test_healthy_jobs_end_as_they_do_with_no_fix(launcher, has_torchscript, bugs):
-    seeds = random.Random(None if LONG else " ".join(bugs)).sample(range(1_000_000), JOBS)
+    jobs = 400 if LONG else 4 if len(bugs) == 1 else 16  # in CI, each fix gets other jobs
+    seeds = random.Random(None if LONG else " ".join(bugs)).sample(range(1_000_000), jobs)
     launcher.preload(["torch.distributed.optim", "torch._dynamo"])
     ranks = launcher.run(
-        lambda: runpy.run_path(SCENARIO)["harmed"](bugs, seeds, has_torchscript), backend="gloo", timeout=60 + JOBS
+        lambda: runpy.run_path(SCENARIO)["harmed"](bugs, seeds, has_torchscript), backend="gloo", timeout=60 + jobs
     )
     assert not ranks.failures, ranks.failures[0].traceback or ranks.failures[0].text
-    assert ranks.values() == [JOBS] * 2
+    assert ranks.values() == [jobs] * 2

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from repro.core.cell import Cell, Checkpointing, Optimization, Precision
 from repro.core.outcome import Verdict
+from repro.matrix.prover import Prover
 
 FIXES = ("static-graph-accumulation", "static-graph-manual-unsynced", "unused-parameters", "checkpoint-ready-twice")
 LONG = os.environ.get("DDP_REPRO_SEARCH") == "long"
@@ -55,7 +56,8 @@ def test_any_model_matches_with_the_fixes_on(prover, cell, route, unused, bucket
         cell = cell.changed({"checkpointing": "none"})
     shape = {"route": route, "layers": max(block for block, _ in route) + 1 + unused}
     with mock.patch.dict(os.environ, SHAPE=json.dumps(shape)):
-        attempt = prover.attempt(cell, FIXES, functools.partial(use_buckets_of, bucket_bytes))
+        fresh = Prover(prover.launcher, prover.folders)  # a prover remembers a workload's traits by its name
+        attempt = fresh.attempt(cell, FIXES, functools.partial(use_buckets_of, bucket_bytes))
     assert attempt.verdict is Verdict.MATCH, attempt.reason
 
 

@@ -166,17 +166,20 @@ def test_a_failing_cell_shows_its_cure_with_commands_to_copy(show, core, cli):
     page.wait_for_selector(f"dialog h2:text-is('{cell.changed({'static_graph': False}).id}')")
 
 
-def test_a_bugs_command_holds_each_fix_that_all_of_its_cells_needed(show, cli, tmp_path):
+def test_a_bugs_command_holds_each_fix_that_any_of_its_cells_needed(show, cli, tmp_path):
     document = documents.saved()
     first, second = [result["fixed"] for result in document["results"] if result["fixed"]]
     first["fixes"] += ["join-zero-stale-shard", "join-comm-hook"]
     second["fixes"] += ["join-zero-stale-shard"]
-    card = show(document).locator(".card")
-    command = "ddp-repro fix static-graph-accumulation join-zero-stale-shard -- python train.py"
+    page = show(document)
+    card, hidden = page.locator(".card").first, page.locator(".card").last
+    command = "ddp-repro fix static-graph-accumulation join-comm-hook join-zero-stale-shard -- python train.py"
     assert commands(card) == [command]
     assert "with join-zero-stale-shard as well, some also needing join-comm-hook" in card.inner_text()
     printed = cli("report", tmp_path / "results.json")[1].replace("\\\n", "")
     assert ["use", "it", *command.split()] in map(str.split, printed.splitlines())
+    hidden.get_by_text("1 cell (another bug shows first)").click()
+    page.get_by_text("1 of 8 cells: 1 crash").wait_for()
 
 
 def test_a_cell_of_a_selection_runs_again_by_the_axes_of_its_suite_alone(show):
