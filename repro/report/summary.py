@@ -48,10 +48,12 @@ def where(backend: str, device: str) -> str:
 
 
 def _other_fixes(bug_id: str, struck: Sequence[Outcome]) -> list[str]:
+    """Those that any of the cells needed, and that the bug's own fix does not bring along."""
     needed: set[str] = set()
     for outcome in struck:
         needed.update(outcome.fixed.fixes if outcome.fixed else ())
-    return sorted(needed - {bug_id})
+    bug = catalogue.known(bug_id)
+    return sorted(needed - {bug_id, *(bug.fix.brings if bug and bug.fix else ())})
 
 
 def _needed_by_all(fix_id: str, struck: Sequence[Outcome]) -> bool:
