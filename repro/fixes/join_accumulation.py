@@ -22,6 +22,7 @@ from .shared.engine import accumulator_of
 from .shared.join_broadcast import broadcast_from
 from .shared.join_ranks import JoinPoll, require_torch_for_join
 from .shared.patching import Cure, Patches, apply_and_undo
+from .shared.wrappers import comm_hook_of, marking_ready
 
 _join_windows: weakref.WeakKeyDictionary[Any, _JoinWindow] = weakref.WeakKeyDictionary()  # by reducer
 
@@ -108,14 +109,7 @@ def _fill_buckets(divisor: int, original: Callable[..., Any], reducer: Any) -> A
 @torch.enable_grad()
 def _sync_for_real(reducer: Any, index: int, parameter: Any) -> None:
     """A reducer that searches remembers what no_sync has used until it next syncs, which no imitation makes it do."""
-    output, nothing = parameter.expand_as(parameter), torch.zeros((), requires_grad=True)
-
-    def within_a_backward(gradient: Any) -> None:
-        reducer.prepare_for_backward([output])  # it finds all other parameters unused, and so waits for this one alone
-        reducer._autograd_hook(index)
-
-    nothing.register_hook(within_a_backward)
-    nothing.backward()
+    marking_ready(reducer, [index], parameter.expand_as(parameter)).backward()  # it finds all other parameters unused
 
 
 def _imitate_backward(original: Callable[..., None], ddp: Any) -> None:
@@ -132,7 +126,7 @@ def _imitate_backward(original: Callable[..., None], ddp: Any) -> None:
     if own and ddp.find_unused_parameters and not ddp.static_graph:
         window.sent_used_map = True
         return _sync_for_real(ddp.reducer, own[0], window.parameters[own[0]])
-    divisor = 1 if ddp._get_ddp_logging_data().get("comm_hook") else ddp.process_group.size()  # a hook divides
+    divisor = 1 if comm_hook_of(ddp) else ddp.process_group.size()  # a hook divides
     with Patches() as patches:
         patches.around(dist.Reducer, "_get_zeros_like_grad_buckets", functools.partial(_fill_buckets, divisor))
         original(ddp)

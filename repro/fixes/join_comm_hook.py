@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .shared.join_ranks import JoinPoll, require_torch_for_join
 from .shared.patching import Cure, Patches, apply_and_undo
-from .shared.wrappers import renew_reducer
+from .shared.wrappers import comm_hook_of, renew_reducer
 
 _DIVISOR_TOLERANCE = 0.05  # ten times the rounding of a hook that sends bfloat16
 _scaled_hooks: weakref.WeakKeyDictionary[Any, _ScaledHook] = weakref.WeakKeyDictionary()  # by reducer
@@ -86,7 +86,7 @@ def _adopt_older_hook(original: Callable[..., Any], ddp: Any, **options: Any) ->
 def _poll_for_the_hook(original: Callable[..., Any], ddp: Any, is_joined_rank: bool) -> Any:
     """Under Join, every rank comes here once for each forward, whether it trains or not."""
     answer = original(ddp, is_joined_rank)
-    if ddp._divide_by_initial_world_size or not ddp._get_ddp_logging_data().get("comm_hook"):
+    if ddp._divide_by_initial_world_size or not comm_hook_of(ddp):
         return answer
     if ddp.reducer not in _scaled_hooks:
         older, _ = (getattr(ddp, "_comm_hooks", None) or [(None, None)])[0]  # none for a C++ hook, or before torch 2.3

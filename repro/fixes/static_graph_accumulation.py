@@ -108,7 +108,7 @@ def _static_backward(run: Callable[[], None], losses: Any, inputs: Any) -> None:
             raise
         raise learn_from_a_synced_backward.refusal(_CHANGED) from error
     for graph in list(_graphs.values()):
-        if graph.reached:
+        if graph.reached and graph.wrapper() is not None:
             graph.end_backward(graph.wrapper())
 
 

@@ -52,6 +52,7 @@ NAMES = (
     *_of("torch.utils._device", "_device_constructors", since=(2, 0)),
     *_of("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", since=(2, 0)),
     *_of("a tensor", "_backward_hooks _base _is_view _is_zerotensor _values _version"),
+    *_of("a tensor", "_post_accumulate_grad_hooks", since=(2, 1)),
     *_of("torch.ops.aten", "_to_copy"),
     *_of("a module", "_apply _modules _parameters"),
     *_of("torch.nn.modules.batchnorm", "_BatchNorm"),

@@ -71,6 +71,7 @@ def details(bug: Bug) -> str:
         ("advice", bug.advice),
         (bug.fix.kind, bug.fix.description) if bug.fix else ("fix", "no patch; follow the advice"),
         ("cost", bug.fix.cost if bug.fix else ""),
+        ("it needs", f"torch{bug.fix.releases}" if bug.fix and bug.fix.releases else ""),
         ("original", original_stack(bug)),
         *(("link", link) for link in bug.links),
         ("upstream", "no report found" if unreported(bug) else ""),

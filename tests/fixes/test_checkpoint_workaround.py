@@ -91,6 +91,27 @@ def test_a_block_that_needs_reentrance_and_has_the_bug_is_refused(spawn, kind):
     assert "do not checkpoint it" in spawn(refusal, kind)[0]
 
 
+def gradient_with_the_fix_applied_after_freezing():
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], x, use_reentrant=True)
+
+    model = Model(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    model[0].requires_grad_(False)
+    model[1].weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", 10 * weight.grad))
+    with fixes.applied(BUG):
+        ddp(torch.tensor([1.0 + torch.distributed.get_rank()], requires_grad=True)).backward()
+    return model[1].weight.grad.item()
+
+
+def test_it_takes_on_a_wrapper_whose_parameters_have_been_frozen(spawn):
+    assert spawn(gradient_with_the_fix_applied_after_freezing, backend="gloo") == [15.0] * 2
+
+
 def gradient_behind_a_frozen_input():
     import torch
     from torch.utils.checkpoint import checkpoint

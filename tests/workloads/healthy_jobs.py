@@ -69,6 +69,7 @@ LAYERS = {
     "transform": lambda: Through(lambda layer, x: torch.func.grad(lambda y: layer(y).sin().sum())(x)),
     "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())),
 }
+PLAIN_PATTERNS = ["two_forwards", "split", "penalty", "inputs", "two_heads", "hook_on_an_output"]
 NEED_REENTRANCE = ("transform", "scripted")
 CALLS = {
     "plain": lambda layer, x: layer(x),
@@ -83,8 +84,8 @@ def draw(seed, has_torchscript=True):
     pick = random.Random(seed).choice
     job = types.SimpleNamespace(seed=seed, mode=pick(["plain", "plain", "static_graph", "find_unused_parameters"]))
     plain, searches = job.mode == "plain", job.mode == "find_unused_parameters"
-    job.pattern = pick(["one", "one", "probe_on_rank_0", *["two_forwards", "split", "penalty", "inputs"] * plain])
-    may_nest = not searches and job.pattern in ("one", "split", "probe_on_rank_0")
+    job.pattern = pick(["one", "one", "probe_on_rank_0", *PLAIN_PATTERNS * plain])
+    may_nest = not searches and job.pattern in ("one", "split", "probe_on_rank_0", "two_heads", "hook_on_an_output")
     job.layers = []
     for _ in range(pick([1, 2, 3])):
         kind = pick([name for name in LAYERS if has_torchscript or name != "scripted"])
@@ -94,13 +95,13 @@ def draw(seed, has_torchscript=True):
         may_repeat = job.mode == "static_graph" or call in ("plain", "non_reentrant")
         job.layers.append((kind, call, pick([1, 2]) if may_repeat else 1))
     job.branch = pick(["always", *["never", "on_rank_0"] * (not plain), *["by_step"] * searches])
-    job.output = pick(["tensor", "dict", *["object"] * plain])
+    job.output = pick(["tuple", "dict", *["object"] * plain])
     job.options = {"gradient_as_bucket_view": pick([False, True]), "bucket_cap_mb": pick([25, 1e-5])}
     job.hook = pick([None, None, "summing", "fp16", "builtin", "all_at_once"])
     job.window, job.no_sync = pick([1, 2, 3]), pick([False, True])
     job.optimizer, job.set_to_none = pick(["sgd", "adamw", "zero"]), pick([False, True])
     job.sparse = job.optimizer == "sgd" and job.hook is None and not job.options["gradient_as_bucket_view"]
-    job.join = job.pattern != "split" and pick([False, False, True])
+    job.join = job.pattern not in ("split", "two_heads") and pick([False, False, True])
     job.masks, job.evaluates = pick([False, True]), pick([False, True])
     return job
 
@@ -120,8 +121,13 @@ class Model(nn.Module):
         if self.job.pattern == "split":  # as for a loss in chunks: the head's backward first, and then the rest
             self.cut = x, x.detach().requires_grad_()
             x = self.cut[1]
-        x = self.head(self.branch(x) if branches else x)
-        return {"tensor": x, "dict": {"value": x}, "object": types.SimpleNamespace(value=x)}[self.job.output]
+        if self.job.pattern == "two_heads":  # which share no part of the graph
+            value, other = self.head(x), self.branch(x.detach())
+        else:
+            value, other = self.head(self.branch(x) if branches else x), x
+        if self.job.output == "object":
+            return types.SimpleNamespace(value=value, other=other)
+        return {"value": value, "other": other} if self.job.output == "dict" else (value, other)
 
 
 def register(ddp, hook):
@@ -148,17 +154,25 @@ def register(ddp, hook):
 def learn(job, network, model, branches):
     def forward(x):
         output = network(x, branches)
-        return output["value"] if job.output == "dict" else getattr(output, "value", output)
+        return output if job.output == "tuple" else getattr(output, "__dict__", output).values()
 
     x = torch.randn(6, WIDTH, requires_grad=job.pattern == "penalty")
-    output = forward(x)
+    output, other = forward(x)
     if job.pattern == "two_forwards":
-        output = output + forward(-x)
+        output = output + next(iter(forward(-x)))
+    if job.pattern == "hook_on_an_output":
+        other.register_hook(lambda gradient: gradient / 2)
+    if job.pattern == "two_heads":
+        other.cos().mean().backward()
     if job.pattern == "penalty":
         output = output + torch.autograd.grad(output.sum(), x, create_graph=True)[0]
     output.sin().mean().backward(inputs=list(model.parameters()) if job.pattern == "inputs" else None)
     if job.pattern == "split":
         model.cut[0].backward(model.cut[1].grad)
+
+
+def halve(parameter):
+    parameter.grad.div_(2)
 
 
 def train(job):
@@ -170,6 +184,8 @@ def train(job):
     register(ddp, job.hook)
     if job.masks:
         model.stem.weight.register_hook(lambda gradient: gradient * torch.eye(WIDTH))
+    if job.masks and job.hook != "summing":  # in a split backward, it would halve what has been summed already
+        model.stem.bias.register_post_accumulate_grad_hook(halve)
     optimizer = {
         "sgd": lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9),
         "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3),  # a smaller eps magnifies rounding
@@ -195,6 +211,11 @@ def train(job):
     return {"gradients": gradients, "state": model.state_dict()}
 
 
+def tolerance(job):
+    """With the search, each part of a backward is sent by itself, so a hook that sends fp16 rounds other numbers."""
+    return {"rtol": 1e-2, "atol": 1e-3} if job.hook == "fp16" and job.pattern in ("split", "two_heads") else {}
+
+
 def harmed(bugs, seeds, has_torchscript):
     jobs = [draw(seed, has_torchscript) for seed in seeds]
     wanted = list(map(train, jobs))
@@ -204,7 +225,7 @@ def harmed(bugs, seeds, has_torchscript):
     fixes.apply(*bugs)
     for job, result in zip(jobs, wanted):
         try:
-            torch.testing.assert_close(train(job), result)
+            torch.testing.assert_close(train(job), result, **tolerance(job))
         except Exception as error:
             raise AssertionError(f"{job}: {error}") from error
     return len(jobs)

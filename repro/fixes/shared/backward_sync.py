@@ -19,8 +19,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .engine import Backwards, accumulator_of
 from .patching import Cure, Patches
-from .wrappers import BEFORE_2_1, after_each_new_reducer, comm_hook_of, existing_wrappers, listen_for_gradients
+from .wrappers import (
+    BEFORE_2_1,
+    after_each_new_reducer,
+    comm_hook_of,
+    existing_wrappers,
+    has_frozen_parameters,
+    listen_for_gradients,
+    marking_ready,
+)
 
+_POST_HOOKS = "_post_accumulate_grad_hooks"  # from torch 2.1
 _syncs: weakref.WeakKeyDictionary[Any, _Sync] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -37,6 +46,7 @@ class _Sync:
         self.waiting = self.preparing = False
         # Before torch 2.1, the search forgets what a backward under no_sync has reached.
         self.forgets = BEFORE_2_1 and ddp.find_unused_parameters
+        self.has_indices = not BEFORE_2_1 and not has_frozen_parameters(ddp)  # by which the reducer takes a parameter
 
     @contextlib.contextmanager
     def during(self, run: Callable[..., None], losses: Any, inputs: Any, graph: set[Any]) -> Iterator[None]:
@@ -50,17 +60,20 @@ class _Sync:
         if foreseen:
             self.prepare(list(losses))
         # A comm hook need not average, so it must not be given a gradient twice.
-        with _gradients_set_aside(self.parameters if (again or unfinished) and comm_hook_of(ddp) else []):
-            yield
-            reached = list(self.reached)
-            if reached and (first or again or (unfinished and self.synced.isdisjoint(reached))):
-                if not first and ddp._join_config.enable:
-                    raise sync_what_is_reached.refusal(
-                        "Join syncs one backward after a forward. Add the losses up, or run a forward for each."
-                    )
-                if not foreseen:
-                    self.sync(reached, run)
-                self.synced.update(reached)
+        guarded = self.parameters if (again or unfinished) and comm_hook_of(ddp) else []
+        earlier = [(parameter, parameter.grad.clone()) for parameter in guarded if parameter.grad is not None]
+        yield
+        reached = list(self.reached)
+        if reached and (first or again or (unfinished and self.synced.isdisjoint(reached))):
+            if not first and ddp._join_config.enable:
+                raise sync_what_is_reached.refusal(
+                    "Join syncs one backward after a forward. Add the losses up, or run a forward for each."
+                )
+            if not foreseen:
+                _add_to_gradients(earlier, -1)
+                self.sync(reached, run)
+                _add_to_gradients(earlier, 1)
+            self.synced.update(reached)
         self.waiting = first and not reached
         if reached and nested_before < _synced_backwards.nested:
             searched, static = _as_given(ddp)
@@ -89,14 +102,18 @@ class _Sync:
 
     def sync(self, reached: list[int], run: Callable[..., None]) -> None:
         forgotten = [index for index, p in enumerate(self.parameters) if self.forgets and p.grad is not None]
-        parameters = [self.parameters[index] for index in dict.fromkeys([*reached, *forgotten])]
+        parameters = {index: self.parameters[index] for index in [*reached, *forgotten]}
         with contextlib.ExitStack() as afterwards:
-            for parameter in parameters:
+            for parameter in parameters.values():
                 afterwards.callback(parameter.requires_grad_, parameter.requires_grad)  # it may be frozen by now
-                hooks = parameter.requires_grad_()._backward_hooks or {}
-                afterwards.callback(hooks.update, dict(hooks))
-                hooks.clear()  # the script's own, which have had this gradient
-            root = _leading_to(parameters)
+                parameter.requires_grad_()
+            root = _leading_to(list(parameters.values()))
+            if self.has_indices:
+                return run(marking_ready(self.wrapper().reducer, parameters, root))
+            for parameter in parameters.values():  # a real backward, then. The script's hooks have had this gradient.
+                for hooks in filter(None, [parameter._backward_hooks, getattr(parameter, _POST_HOOKS, None)]):
+                    afterwards.callback(hooks.update, dict(hooks))
+                    hooks.clear()
             self.prepare([root])
             run(root)
 
@@ -131,16 +148,11 @@ def _as_given(ddp: Any) -> tuple[bool, bool]:
     return getattr(ddp, "_ddp_repro_given", (ddp.find_unused_parameters, ddp.static_graph))
 
 
-@contextlib.contextmanager
-def _gradients_set_aside(parameters: list[Any]) -> Iterator[None]:
-    earlier = [(parameter, parameter.grad.clone()) for parameter in parameters if parameter.grad is not None]
-    for parameter, _ in earlier:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in earlier:
-            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+@torch.no_grad()
+def _add_to_gradients(amounts: list[tuple[Any, Any]], sign: int) -> None:
+    for parameter, amount in amounts:
+        if parameter.grad is not None:  # a hook may have stepped the optimizer
+            parameter.grad.add_(amount, alpha=sign)
 
 
 def _graph_of(losses: Any) -> set[Any]:
@@ -157,7 +169,7 @@ def _graph_of(losses: Any) -> set[Any]:
 def _run_and_sync(run: Callable[..., None], losses: Any, inputs: Any) -> None:
     for sync in _syncs.values():
         sync.reached.clear()
-    syncs = [sync for sync in _syncs.values() if not sync.wrapper().static_graph]
+    syncs = [sync for sync in _syncs.values() if sync.wrapper() is not None and not sync.wrapper().static_graph]
     graph = _graph_of(losses) if syncs else set()
     try:
         with contextlib.ExitStack() as stack:

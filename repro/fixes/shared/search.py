@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from typing import Any, Callable, Mapping
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _DDPSink
 
 from .backward_sync import sync_what_is_reached
 from .patching import Cure, Patches
-from .wrappers import existing_wrappers, has_a_gradient, renew_reducer
+from .wrappers import (
+    BEFORE_2_1,
+    after_each_new_reducer,
+    existing_wrappers,
+    has_a_gradient,
+    has_frozen_parameters,
+    renew_reducer,
+)
+
+_turned_on: weakref.WeakSet[Any] = weakref.WeakSet()  # reducers that search because of a workaround
 
 
 def _changes(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,8 +41,8 @@ def search_where(wanted: Callable[[Mapping[str, Any]], Any], cure: Cure) -> None
         call = inspect.signature(original).bind(ddp, *args, **kwargs)
         changes = _changes(call.arguments) if wanted(call.arguments) else {}
         call.arguments.update({name: value for name, value in changes.items() if name in call.signature.parameters})
+        vars(ddp).update(changes)  # for the record of what was given
         original(*call.args, **call.kwargs)
-        vars(ddp).update(changes)
 
     def unpickle(original: Callable[..., None], ddp: Any, state: dict[str, Any]) -> None:
         original(ddp, {**state, **_changes(state)} if wanted(state) else state)
@@ -47,10 +58,9 @@ def search_where(wanted: Callable[[Mapping[str, Any]], Any], cure: Cure) -> None
 
 def _refuse_to_lose_gradients(ddp: Any, cure: Cure) -> None:
     """A new reducer knows only the parameters that are trainable now, and nothing of earlier backwards."""
-    trainable = ddp._build_params_for_reducer()[0]
-    if len(trainable) < ddp._get_ddp_logging_data()["num_parameter_tensors"]:
+    if has_frozen_parameters(ddp):
         problem = "has had parameters frozen since it was wrapped"
-    elif not ddp.require_forward_param_sync and any(map(has_a_gradient, trainable)):
+    elif not ddp.require_forward_param_sync and any(map(has_a_gradient, ddp.parameters())):
         problem = "may hold gradients that are not synced yet"
     else:
         return
@@ -58,6 +68,7 @@ def _refuse_to_lose_gradients(ddp: Any, cure: Cure) -> None:
 
 
 def _register_in_order(original: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+    """Off NCCL, a hook's callbacks run on other threads, so their collectives would race the search's all-reduce."""
     pending = []
 
     @functools.wraps(hook)
@@ -75,11 +86,22 @@ def _register_in_order(original: Callable[..., None], ddp: Any, state: Any, hook
         ddp._comm_hooks[-1] = hook, state  # a local function would keep the wrapper from being pickled
 
 
+def _pass_outputs_through(cls: Any, owner: Any, *rest: Any) -> Any:
+    """For its own search, DDP joins all outputs in one node, which cuts them off from each other's hooks and losses."""
+    reducer, outputs = (owner, rest[1:]) if BEFORE_2_1 else (owner().reducer, rest)
+    return outputs if reducer in _turned_on else super(_DDPSink, cls).apply(owner, *rest)
+
+
 @Cure
-def finish_comm_hooks_first(patches: Patches) -> None:
-    """Off NCCL, a hook's callbacks run on other threads, so their collectives would race the search's all-reduce."""
+def spare_side_effects_of_the_search(patches: Patches) -> None:
+    def note(ddp: Any) -> None:
+        if hasattr(ddp, "_ddp_repro_given"):
+            _turned_on.add(ddp.reducer)
+
+    after_each_new_reducer(patches, note)
+    patches.replace(_DDPSink, "apply", classmethod(_pass_outputs_through))
     patches.around(DistributedDataParallel, "register_comm_hook", _register_in_order)
 
 
 # What the setting needs beside it.
-SAFE_SEARCH = sync_what_is_reached, finish_comm_hooks_first
+SAFE_SEARCH = sync_what_is_reached, spare_side_effects_of_the_search

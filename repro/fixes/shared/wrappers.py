@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,11 @@ def comm_hook_of(ddp: Any) -> str:
     return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
 
 
+def has_frozen_parameters(ddp: Any) -> bool:
+    """Whether its reducer was built for more parameters than are trainable now."""
+    return bool(len(ddp._build_params_for_reducer()[0]) < ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
 def has_a_gradient(parameter: Any) -> bool:
     """zero_grad() may leave zeros."""
     return parameter.grad is not None and bool(parameter.grad.norm() != 0)
@@ -37,6 +42,19 @@ def listen_for_gradients(parameters: list[Any], patches: Patches) -> list[int]:
         hook = accumulator_of(parameter).register_hook(lambda *_, index=index: reached.append(index))
         patches.callback(hook.remove)
     return reached
+
+
+def marking_ready(reducer: Any, indices: Iterable[int], output: Any) -> Any:
+    """A scalar whose backward looks to the reducer alone like that of ``output``, which leads to these parameters."""
+
+    def mark(gradient: Any) -> None:  # within a backward, as the reducer finishes in a callback of autograd
+        reducer.prepare_for_backward([output])
+        for index in indices:
+            reducer._autograd_hook(index)  # from torch 2.1
+
+    root = torch.zeros((), device="cpu", requires_grad=True)
+    root.register_hook(mark)
+    return root
 
 
 def after_each_new_reducer(patches: Patches, note: Callable[[Any], None]) -> None:
