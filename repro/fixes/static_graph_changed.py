@@ -15,14 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .join_unused_zero_gradient import report_nothing_as_used
 from .shared.patching import Cure, Patches, apply_and_undo
-from .shared.search import SAFE_SEARCH, search_where
+from .shared.search import SAFE_SEARCH, refuse_to_lose_gradients, search_where
 from .shared.wrappers import renew_reducer
 
 SETTING = "find_unused_parameters=True in place of static_graph=True"
 
 
 def _search_instead(original: Callable[..., None], ddp: Any) -> None:
-    ddp.static_graph = True  # which the new reducer is spared
+    refuse_to_lose_gradients(ddp, withdraw_static_graph)
+    ddp.static_graph = True  # so that search_where() gives the new reducer the search in its place
     renew_reducer(ddp, withdraw_static_graph)
 
 

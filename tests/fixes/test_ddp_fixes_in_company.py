@@ -100,6 +100,21 @@ def test_what_cannot_be_cured_is_refused_before_the_update(launcher, bug, option
     assert advice in error
 
 
+def settings_after_asking_for_a_static_graph():
+    import torch
+
+    with fixes.applied(CHANGED):
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        ddp._set_static_graph()
+        for reached in ddp.module.parameters():
+            ddp(torch.ones(2)).sum().backward(inputs=[reached])
+    return ddp.static_graph, ddp.find_unused_parameters, ddp.module.bias.grad.tolist()
+
+
+def test_the_workaround_also_withdraws_a_static_graph_that_is_asked_for_later(spawn):
+    assert spawn(settings_after_asking_for_a_static_graph, backend="gloo") == [(False, True, [1.0, 1.0])] * 2
+
+
 def apply_too_late(bug, obstacle):
     import torch
     from torch.nn.parallel import DistributedDataParallel

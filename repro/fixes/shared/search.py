@@ -51,12 +51,12 @@ def search_where(wanted: Callable[[Mapping[str, Any]], Any], cure: Cure) -> None
     cure.patches.around(DistributedDataParallel, "__setstate__", unpickle)
     outdated = [ddp for ddp in existing_wrappers() if wanted(vars(ddp))]
     for ddp in outdated:
-        _refuse_to_lose_gradients(ddp, cure)
+        refuse_to_lose_gradients(ddp, cure)
     for ddp in outdated:
         renew_reducer(ddp, cure)
 
 
-def _refuse_to_lose_gradients(ddp: Any, cure: Cure) -> None:
+def refuse_to_lose_gradients(ddp: Any, cure: Cure) -> None:
     """A new reducer knows only the parameters that are trainable now, and nothing of earlier backwards."""
     if has_frozen_parameters(ddp):
         problem = "has had parameters frozen since it was wrapped"
