@@ -38,7 +38,8 @@ class _Sync:
 
     def __init__(self, ddp: Any) -> None:
         self.wrapper: Any = weakref.ref(ddp)
-        self.parameters = ddp._build_params_for_reducer()[0]
+        self.parameters, is_sparse = ddp._build_params_for_reducer()
+        self.sparse = {index: parameter for index, parameter in enumerate(self.parameters) if is_sparse[index]}
         self.accumulators = set(map(accumulator_of, self.parameters))
         self.reached = listen_for_gradients(self.parameters, sync_what_is_reached.patches)
         self.synced: set[int] = set()
@@ -83,6 +84,20 @@ class _Sync:
         elif reached and not inputs:
             self.plain_functions |= functions
 
+    @contextlib.contextmanager
+    def with_empty_sparse_gradients(self) -> Iterator[None]:
+        """The reducer sends zeros for an unused dense parameter, but raises if a sparse gradient is missing."""
+        sparse = self.sparse if self.wrapper().find_unused_parameters else {}
+        lent = {index: parameter for index, parameter in sparse.items() if parameter.grad is None}
+        for parameter in lent.values():
+            parameter.grad = parameter.detach()[:0].to_sparse(1).sparse_resize_(parameter.shape, 1, 1)
+        try:
+            yield
+        finally:
+            for index, parameter in lent.items():
+                if index not in self.reached and parameter.grad is not None and not parameter.grad._values().numel():
+                    parameter.grad = None
+
     def repeats_a_backward(self, ddp: Any, graph: set[Any]) -> bool:
         """Whether it is a further one of a synced forward, as for each of two losses."""
         syncs = ddp.find_unused_parameters and ddp.require_backward_grad_sync
@@ -101,8 +116,8 @@ class _Sync:
             self.preparing = False
 
     def sync(self, reached: list[int], run: Callable[..., None]) -> None:
-        forgotten = [index for index, p in enumerate(self.parameters) if self.forgets and p.grad is not None]
-        parameters = {index: self.parameters[index] for index in [*reached, *forgotten]}
+        forgotten = {index for index, p in enumerate(self.parameters) if self.forgets and p.grad is not None}
+        parameters = {index: self.parameters[index] for index in [*reached, *sorted(forgotten - set(self.sparse))]}
         with contextlib.ExitStack() as afterwards:
             for parameter in parameters.values():
                 afterwards.callback(parameter.requires_grad_, parameter.requires_grad)  # it may be frozen by now
@@ -171,16 +186,11 @@ def _run_and_sync(run: Callable[..., None], losses: Any, inputs: Any) -> None:
         sync.reached.clear()
     syncs = [sync for sync in _syncs.values() if sync.wrapper() is not None and not sync.wrapper().static_graph]
     graph = _graph_of(losses) if syncs else set()
-    try:
-        with contextlib.ExitStack() as stack:
-            for sync in syncs:
-                stack.enter_context(sync.during(run, losses, inputs, graph))
-            run()
-    except RuntimeError as error:
-        if "sparse gradient to be defined" not in str(error):
-            raise
-        advice = "Use each sparse embedding in every backward, or build it with sparse=False."
-        raise sync_what_is_reached.refusal(f"DDP cannot sync a sparse gradient that is missing. {advice}") from error
+    with contextlib.ExitStack() as stack:
+        for sync in syncs:
+            stack.enter_context(sync.with_empty_sparse_gradients())
+            stack.enter_context(sync.during(run, losses, inputs, graph))
+        run()
 
 
 _synced_backwards = Backwards(_run_and_sync)
