@@ -31,11 +31,26 @@ def _send_an_empty_map(original: Callable[..., None], ddp: Any) -> None:
         original(ddp)
 
 
+def _keep_the_same_gradients(original: Callable[..., None], ddp: Any, is_last_joiner: bool) -> None:
+    """zero_grad() may keep zeros, which weight decay acts on. So a gradient that a rank has missed is not left None."""
+    original(ddp, is_last_joiner)
+    if not ddp.find_unused_parameters:
+        return
+    parameters = [p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+    held = [is_last_joiner and parameter.grad is not None and not parameter.grad.is_sparse for parameter in parameters]
+    holders = torch.tensor(held, dtype=torch.int32, device=ddp.device)
+    dist.all_reduce(holders, group=ddp.process_group)
+    for parameter, count in zip(parameters, holders.tolist()):
+        if count and parameter.grad is None and not is_last_joiner:
+            parameter.grad = torch.zeros_like(parameter)
+
+
 @Cure
 def report_nothing_as_used(patches: Patches) -> None:
     if not hasattr(dist.Reducer, "_get_local_used_map"):
         raise RuntimeError(f"torch {torch.__version__} is older than 1.11. Upgrade, or give all ranks equal inputs.")
     patches.around(DistributedDataParallel, "_match_unused_params_allreduce", _send_an_empty_map)
+    patches.around(DistributedDataParallel, "_sync_final_model", _keep_the_same_gradients)
 
 
 class _StaticUse:

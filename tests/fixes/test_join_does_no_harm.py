@@ -5,7 +5,7 @@ import os
 import runpy
 from pathlib import Path
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from repro import fixes
@@ -85,6 +85,7 @@ def test_a_healthy_job_is_the_same_with_the_fixes(launcher):
         suppress_health_check=list(HealthCheck),
     )
     @given(job=jobs())
+    @example({"inputs": [4, 2], "then": [[0, 2]], "to_none": False, "branch": "late"})  # where two faults cancel
     def search(job):
         ranks = launcher.run(lambda: harm_done(job), world_size=len(job["inputs"]), backend="gloo", timeout=60)
         assert not ranks.failures, ranks.failures[0].traceback or ranks.failures[0].text

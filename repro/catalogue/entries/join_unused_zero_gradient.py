@@ -22,7 +22,7 @@ BUG = Bug(
     affected=(Affected("torch", ">=1.11"),),
     fix=Fix(
         "a rank that has joined reports no parameter as used; under static_graph, the zeros are set back to None",
-        "None, but with static_graph a small all-reduce for each forward and a Python hook for each parameter.",
+        "A small all-reduce when the block ends; with static_graph, one for each forward and a hook on each parameter.",
     ),
     example="uneven_inputs=join find_unused_parameters=true workload=branch_by_rank",
     strikes=_strikes,
