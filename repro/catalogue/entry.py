@@ -73,20 +73,19 @@ class Fix:
     """Describes ``repro/fixes/<bug id>.py``. ``overrides`` are the settings of a cell that it replaces.
 
     One that only changes a setting of the user's is a workaround, and ``setting`` is what they would type.
-    ``refuses`` says whether it stops a cell that its bug strikes, and does not cure it. It refuses every cell on a
-    torch outside ``releases``, a version specifier. ``brings`` are the bugs that it would uncover, and so cures too.
+    It takes effect on the ``releases`` of torch, a version specifier. ``brings`` are the bugs that it would uncover,
+    and so cures too.
     """
 
     summary: str
     cost: str
     overrides: Callable[[Cell, Traits], Mapping[str, object]] = lambda cell, traits: {}
     setting: str = ""
-    refuses: Callable[[Cell], bool] = lambda cell: False
     releases: str = ""
     brings: tuple[str, ...] = ()
 
-    def cures(self, cell: Cell, environment: Environment) -> bool:
-        return Affected("torch", self.releases).covers(environment.torch) and not self.refuses(cell)
+    def works_on(self, environment: Environment) -> bool:
+        return Affected("torch", self.releases).covers(environment.torch)
 
     @property
     def kind(self) -> str:

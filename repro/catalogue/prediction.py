@@ -73,7 +73,7 @@ def with_fixes(cell: Cell, traits: Traits, fix_ids: Iterable[str]) -> Cell:
 def cure(seen: str, cell: Cell, traits: Traits, environment: Environment) -> tuple[str, ...]:
     """The fix for the bug that was seen, and for each that hides behind it and that no fix so far brings along.
 
-    Empty where they cannot make the cell match: one of them refuses it, or a bug without a fix strikes it too.
+    Empty where they cannot make the cell match: one of them needs another torch, or a bug without a fix strikes it too.
     """
     chosen: list[str] = []
     covered: set[str] = set()
@@ -85,7 +85,7 @@ def cure(seen: str, cell: Cell, traits: Traits, environment: Environment) -> tup
         waiting = striking(with_fixes(cell, traits, chosen), traits, environment)
     fixed = with_fixes(cell, traits, chosen)
     for bug in (*map(find, chosen), *striking(fixed, traits, environment)):
-        if not bug.fix or not bug.fix.cures(fixed, environment):
+        if not bug.fix or not bug.fix.works_on(environment):
             return ()
     return tuple(chosen)
 

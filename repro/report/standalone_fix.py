@@ -18,7 +18,6 @@ _OF_A_WHOLE_FIX = ("SETTING", "(apply, undo)")  # a fix that is brought along gi
 
 @dataclass(frozen=True)
 class _Module:
-    path: Path
     docstring: str
     imports: list[ast.Import | ast.ImportFrom]
     code: str
@@ -37,7 +36,7 @@ def _read(path: Path, brought_along: bool) -> _Module:
                 continue
         for number in range(statement.lineno, (statement.end_lineno or 0) + 1):
             del lines[number]
-    return _Module(path, ast.get_docstring(tree) or "", imports, "\n".join(lines.values()).strip())
+    return _Module(ast.get_docstring(tree) or "", imports, "\n".join(lines.values()).strip())
 
 
 def _collect(path: Path, found: dict[Path, _Module], brought_along: bool = True) -> None:
