@@ -15,7 +15,7 @@ from ..core.events.model import Wrapped
 from ..core.events.updates import InnerLoopSeen, StepBegan
 from ..core.trace import Step, Stored, Trace
 from . import wholes
-from .lineup import Overtime, line_up
+from .step_alignment import Overtime, line_up
 from .watched import WatchedJob
 from .windows import Window, Windows, windows_of
 

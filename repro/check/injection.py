@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..core.errors import BadInput
-from .rank import start
+from .probes import start
 
 _SITE = str(Path(start.__file__).with_name("site"))
 

@@ -16,8 +16,8 @@ from ..core.trace import read_event
 from ..launch.supervisor import News, ProcessTree, Stop, supervise
 from . import injection, records
 from .nodes import Nodes
+from .probes import start
 from .progress import StepReporter
-from .rank import start
 from .sandbox import levels, offline, refusals, sockets
 from .sandbox.access import Access
 from .sandbox.launcher import SandboxedCommand

@@ -10,12 +10,12 @@ from ..core.events.model import StackSeen
 from ..core.outcome import Environment, Verdict
 from ..launch.supervisor import Stop
 from . import rulebook
-from .derived import collapse, errors, hindrance
-from .derived.uncompiled import uncompiled
 from .evidence import Evidence, arrange
+from .failures import ending, errors, hindrance
 from .finding import Doubt, Finding, Gap, Judgement
-from .rank.sandbox_hooks import STARTED_OUTSIDE
-from .rank.start import CannotWatch
+from .probes.sandbox_hooks import STARTED_OUTSIDE
+from .probes.start import CannotWatch
+from .uncompiled import uncompiled
 from .watched import WatchedJob
 
 _MISSING = re.compile(r"can't open file '(.*)': \[Errno 2\]|: No module named ([\w.]+)$|^\S+: (.*): No such file", re.M)
@@ -90,7 +90,7 @@ def _rule_on_both_runs(evidence: Evidence) -> rulebook.Ruling:
     ruling, plain = rulebook.apply(evidence), uncompiled(evidence)
     if plain is None:
         return ruling
-    if not plain.steps or collapse.failures(plain):
+    if not plain.steps or ending.failures(plain):
         gap = Gap("what compiled graphs hide: the script does not run without torch.compile", Doubt.COMPILE_UNPROVEN)
         return dataclasses.replace(ruling, gaps=(*ruling.gaps, gap))
     second = rulebook.apply(plain)
@@ -118,11 +118,11 @@ def judge(job: WatchedJob) -> Judgement:
         verdict, reason = Verdict.INCONCLUSIVE, f"no fault found, but not all could be checked: {ruling.gaps[0].text}"
     else:
         verdict, reason = Verdict.MATCH, f"no fault found in {steps} step{'s' * (steps != 1)}"
-    failures = collapse.failures(evidence)
+    failures = ending.failures(evidence)
     if failures:
         unexplained = ruling.findings[0].bug is None and not failures[0].traceback
     else:
-        unexplained = bool(job.status) and not job.refusals.write and not collapse.collapse(evidence)
+        unexplained = bool(job.status) and not job.refusals.write and not ending.collapse(evidence)
     return Judgement(
         verdict=verdict,
         reason=reason,

@@ -24,7 +24,7 @@ from ..core.events.nodes import LastLook, LastLooks, Listeners, NodeState, Watch
 from ..core.trace import decode, encode
 from ..launch import links
 from ..launch.supervisor import Stop
-from .rank import rendezvous
+from .probes import rendezvous
 
 _LOCAL_RANKS_SECONDS = 1.0  # for this node's ranks to show up, before any others are looked for
 _CALL_SECONDS = 60  # the head admits its callers one by one, between its looks at the job

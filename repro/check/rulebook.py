@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..catalogue import Bug
 from ..core.events.process import Blind
 from ..core.outcome import Comparison, Measure
-from . import rules
+from . import failures, invariants, lints, rules
 from .derived.parallelism import among_peers, obstacle
 from .evidence import Evidence
 from .finding import Finding, Gap, Limit, Verified
@@ -33,10 +33,9 @@ class Ruling:
 @functools.cache
 def all_rules() -> tuple[Rule, ...]:
     found = []
-    for listed in pkgutil.iter_modules(rules.__path__):
-        for value in vars(importlib.import_module(f"{rules.__name__}.{listed.name}")).values():
-            if isinstance(value, Rule):
-                found.append(value)
+    for package in (failures, invariants, lints, rules):
+        for listed in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            found += [value for value in vars(importlib.import_module(listed.name)).values() if isinstance(value, Rule)]
     return tuple(found)
 
 

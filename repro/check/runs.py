@@ -11,14 +11,14 @@ from pathlib import Path
 from .. import catalogue
 from . import job, rulebook
 from .derived.handover import last_step_alone
-from .derived.uncompiled import steps_to_repeat
 from .evidence import arrange
 from .finding import Check, Judgement
 from .judge import judge
-from .rank import variables
+from .probes import variables
 from .rule import Needs
 from .sandbox import scratch
 from .sandbox.access import Access
+from .uncompiled import steps_to_repeat
 from .watched import WatchedJob
 
 MOST_RETRIES = 3  # each costs a whole run, and a script seldom has more bugs with a fix

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from .. import catalogue
-from ..check.probe import CheckProbe
+from ..check.bisecting import CheckProbe
 from ..check.sandbox.access import Access
 from ..core.errors import BadInput
 from ..matrix.bug_probe import BugProbe

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from repro.check.rank import sandbox_hooks
+from repro.check.probes import sandbox_hooks
 from repro.check.sandbox import offline
 from repro.check.sandbox.access import Access, Host
 from repro.check.sandbox.allowed import Allowed

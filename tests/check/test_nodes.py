@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from repro.check.nodes import Nodes
-from repro.check.rank import rendezvous
+from repro.check.probes import rendezvous
 from repro.core.events.nodes import NodeState
 from repro.launch import links
 

@@ -10,7 +10,7 @@ import pytest
 def test_shards_add_up_and_a_book_agrees_with_single_sketches(size, tmp_path):
     import torch
 
-    from repro.check.rank import sketch
+    from repro.check.probes import sketch
     from repro.core.trace import Step, TraceWriter, read_trace
 
     values = torch.randn(size, generator=torch.Generator().manual_seed(size))

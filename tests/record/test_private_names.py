@@ -16,7 +16,7 @@ from repro.record.private_names import NAMES, PrivateName
 from repro.versions.environments import stack
 
 PACKAGE = Path(repro.__file__).parent
-IN_RANKS = ("check/rank", "record", "fixes", "launch/inside", "matrix/training")
+IN_RANKS = ("check/probes", "record", "fixes", "launch/inside", "matrix/training")
 TABLE = "repro/record/private_names.py"
 
 # The scan cannot tell whose a name is, so any that is not torch's must stand here.

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from repro.check.probe import CheckProbe
+from repro.check.bisecting import CheckProbe
 from repro.core.cell import Cell
 from repro.matrix.cell_probe import CellProbe
 from repro.versions.environments import Builder

@@ -16,10 +16,10 @@ from ...core.outcome import Comparison, Measure
 from ...core.trace import Step, Stored, Trace
 from ..evidence import Evidence, derived
 from ..replay import BOUND, COARSE_BOUND
+from ..uncompiled import uncompiled
 from .agreement import exempt
 from .fits import FittedStep, fits
 from .multipliers import near
-from .uncompiled import uncompiled
 
 # The script's arithmetic comes on top of the sync's rounding.
 _BOUND = 10 * BOUND

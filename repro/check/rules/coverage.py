@@ -11,10 +11,10 @@ from ...core.text import some
 from ...core.trace import Trace
 from ...launch.supervisor import Stop
 from ..derived.agreement import agreement
-from ..derived.collapse import collapse, failures
-from ..derived.hindrance import Hindrance
 from ..derived.parallelism import obstacle
 from ..evidence import Evidence
+from ..failures.ending import collapse, failures
+from ..failures.hindrance import Hindrance
 from ..finding import Doubt, Gap, Limit
 from ..rule import Found, Needs, Topic, rule
 

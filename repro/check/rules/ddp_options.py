@@ -19,9 +19,9 @@ from ...core.events.backward import Expecting
 from ...core.events.model import Wrapped
 from ...core.outcome import Comparison
 from ...core.text import some
+from ..causes.unused import UNUSED_BUGS
 from ..derived.agreement import Apart, parted
 from ..derived.fits import fits, replay
-from ..derived.unused import UNUSED_BUGS
 from ..evidence import Evidence, agree_on
 from ..finding import Finding, Gap
 from ..replay import evenly

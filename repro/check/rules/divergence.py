@@ -38,8 +38,8 @@ from ...core.events.model import (
 from ...core.events.updates import SchedulerStepped
 from ...core.text import some
 from ...core.trace import Trace
+from ..causes.unused import unused_parameter_bug
 from ..derived.agreement import Apart, Parting, agreement, parted
-from ..derived.unused import unused_parameter_bug
 from ..evidence import Evidence, agree_on
 from ..finding import Doubt, Finding, Gap, Verified
 from ..rule import Found, Needs, Topic, rule

@@ -10,15 +10,15 @@ from ...core import parity
 from ...core.events.backward import Expecting
 from ...core.events.model import CommHookRegistered
 from ...core.outcome import Comparison
+from ..causes.unused import moved_by_zeros
 from ..derived.agreement import exempt
 from ..derived.fits import fits, replay
 from ..derived.multipliers import near
-from ..derived.unused import moved_by_zeros
 from ..evidence import Evidence, agree
 from ..finding import Doubt, Finding, Gap, Limit, Verified
-from ..lineup import Overtime
 from ..replay import Fit
 from ..rule import Found, Needs, Topic, rule
+from ..step_alignment import Overtime
 from ..windows import Window
 
 

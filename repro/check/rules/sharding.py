@@ -19,8 +19,8 @@ from ...core.events.sharding import Sharded, SteppedEarly
 from ...core.events.updates import SchedulerStepped
 from ...core.text import some
 from ...core.trace import Stored
+from ..causes.unused import moved_by_zeros
 from ..derived.fits import fits
-from ..derived.unused import moved_by_zeros
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap
 from ..rule import Found, Needs, Topic, rule

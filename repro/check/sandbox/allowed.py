@@ -17,8 +17,8 @@ import psutil
 
 from ...core.events.nodes import Listeners
 from ...core.trace import read_event
-from ..rank.rendezvous import ALL_HERE
-from ..rank.sandbox_hooks import LOOKUPS
+from ..probes.rendezvous import ALL_HERE
+from ..probes.sandbox_hooks import LOOKUPS
 from .access import WEB_PORTS, Access, Host
 from .socket_call import IP, Endpoint
 

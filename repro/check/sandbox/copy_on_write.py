@@ -14,7 +14,7 @@ import stat
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..rank.sandbox_hooks import COPIES
+from ..probes.sandbox_hooks import COPIES
 from .shared_memory import entry_of
 
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from ...core.errors import BadInput, CannotRun
-from ..rank.sandbox_hooks import COPIES
+from ..probes.sandbox_hooks import COPIES
 from . import kernel, landlock, overlay, scratch, seccomp
 from .access import Access
 from .copy_on_write import KERNEL_FOLDERS, CopyOnWrite

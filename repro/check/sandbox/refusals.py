@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ...core.events.sandbox import Refusals, RefusedConnection, RefusedWrite
 from ...core.trace import encode, read_event
-from ..rank.rendezvous import publish
-from ..rank.sandbox_hooks import OUTSIDE
+from ..probes.rendezvous import publish
+from ..probes.sandbox_hooks import OUTSIDE
 
 _FOLDER = "refusals"
 

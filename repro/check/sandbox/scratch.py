@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..rank.journal import LOCK
-from ..rank.sandbox_hooks import COPIES
+from ..probes.journal import LOCK
+from ..probes.sandbox_hooks import COPIES
 from . import shared_memory
 from .shared_memory import SharedMemory
 

@@ -21,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 from ...core.errors import CannotRun
-from ..rank import sandbox_hooks
+from ..probes import sandbox_hooks
 from . import kernel, levels, seccomp, signals, syscalls
 from .access import Access, Host
 from .files import Files

@@ -13,7 +13,7 @@ from ...core.events.sandbox import RefusedConnection
 from ...core.text import shortened, some
 from ...launch.supervisor import Stop
 from ..finding import Doubt
-from ..rank.sandbox_hooks import PUT_CHECK_INSIDE
+from ..probes.sandbox_hooks import PUT_CHECK_INSIDE
 from ..watched import WatchedJob
 
 # What the overlay answers where it cannot take a write.

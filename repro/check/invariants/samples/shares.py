@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...catalogue.entries import samples_left_out, split_differs_across_ranks, unsharded_data
-from ...core.events.data import BatchDrawn
-from ...core.events.samples import Shuffled
-from ..derived.loaders import advice_for, repeats, training_loaders
-from ..derived.surveys import FEWEST_TELLING, Surveyed, surveyed
-from ..evidence import Evidence
-from ..finding import Finding, Limit, Verified
-from ..rule import Found, Topic, rule
+from ....catalogue.entries import samples_left_out, split_differs_across_ranks, unsharded_data
+from ....core.events.data import BatchDrawn
+from ....core.events.samples import Shuffled
+from ...evidence import Evidence
+from ...finding import Finding, Limit, Verified
+from ...rule import Found, Topic, rule
+from .loaders import advice_for, repeats, training_loaders
+from .surveys import FEWEST_TELLING, Surveyed, surveyed
 
 _ONE_SEED = (
     "Shuffle with the same seed on every rank, as with generator=torch.Generator().manual_seed(epoch), and only then "

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from ...catalogue.entries import checkpoint_drops_gradients, compile_changes_gradients, recomputation_differs
 from ...core.events.reference import CompileUsed, GraphChecked, LeftCheckpoint, Proof, Recomputed
-from ..derived.uncompiled import first_gradients
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap, Verified
 from ..rule import Found, Needs, Topic, rule
+from ..uncompiled import first_gradients
 
 _PROOFS = {Proof.EAGER: "the same graph in eager mode", Proof.FINITE_DIFFERENCE: "a finite difference of its forward"}
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from ...core.events.sharding import ShardsAtStart, ShardsUpdated
 from . import places
-from .census import Census
 from .journal import RankJournal
+from .parameters import Census
 from .samples import has_own_rule_for_shards, local
 from .sketch import Sketchbook
 

@@ -15,9 +15,9 @@ from ...core.events.model import CommHookRegistered, Unfrozen, WeightsLoaded, Wr
 from ...record import private_names
 from ...record.recorder import Patches
 from . import places
-from .census import Census
 from .forwards import Forwards, Wrapper
 from .journal import RankJournal
+from .parameters import Census
 
 
 class Wrapping:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ...catalogue.entries import samples_left_out, split_differs_across_ranks, unsharded_data
-from ...core.events.backward import BackwardRan
-from ...core.events.data import BatchDrawn, PassBegan
-from ..derived.loaders import MOSTLY_DISTINCT, Epoch, TrainingLoader, advice_for, repeats, training_loaders
-from ..derived.surveys import FEWEST_TELLING, MORE_THAN_CHANCE, surveyed
-from ..evidence import Evidence
-from ..finding import Finding
-from ..rule import Found, Topic, rule
-from ..windows import Window
+from ....catalogue.entries import samples_left_out, split_differs_across_ranks, unsharded_data
+from ....core.events.backward import BackwardRan
+from ....core.events.data import BatchDrawn, PassBegan
+from ...evidence import Evidence
+from ...finding import Finding
+from ...rule import Found, Topic, rule
+from ...windows import Window
+from .loaders import MOSTLY_DISTINCT, Epoch, TrainingLoader, advice_for, repeats, training_loaders
+from .surveys import FEWEST_TELLING, MORE_THAN_CHANCE, surveyed
 
 # Below this share of rows with the same content on two ranks, they may be the data's own duplicates.
 _MORE_THAN_DUPLICATES = 0.1

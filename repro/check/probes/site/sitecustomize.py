@@ -17,7 +17,7 @@ def _start() -> None:
     assert spec.loader
     sys.modules[_ALIAS] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[_ALIAS])
-    importlib.import_module(_ALIAS + ".check.rank.start").start()
+    importlib.import_module(_ALIAS + ".check.probes.start").start()
 
 
 def _run_the_hidden_one() -> None:

@@ -18,9 +18,9 @@ from ...catalogue.entries import (
 from ...core.events.backward import BackwardRan
 from ...core.events.data import JoinEnded, LoaderExhausted, OutOfInputs
 from ...core.events.model import Wrapped
+from ..causes.unused import awaited_parameters, has_static_graph, unused_parameter_bug
 from ..evidence import Evidence, derived
 from ..watched import Rank
-from .unused import awaited_parameters, has_static_graph, unused_parameter_bug
 
 # An epoch has just ended if no more than a step's last events have come since.
 _RECENT_EVENTS = 3

@@ -6,15 +6,15 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ...catalogue.entries import same_noise_on_all_ranks, unsharded_data, workers_share_generator
-from ...core.events.backward import BackwardRan
-from ...core.events.data import PassBegan
-from ...core.events.samples import Evaluated, NoiseDrawn, WorkersInStep
-from ...core.trace import Trace
-from ..derived.loaders import training_loaders
-from ..evidence import Evidence
-from ..finding import Finding
-from ..rule import Found, Topic, rule
+from ....catalogue.entries import same_noise_on_all_ranks, unsharded_data, workers_share_generator
+from ....core.events.backward import BackwardRan
+from ....core.events.data import PassBegan
+from ....core.events.samples import Evaluated, NoiseDrawn, WorkersInStep
+from ....core.trace import Trace
+from ...evidence import Evidence
+from ...finding import Finding
+from ...rule import Found, Topic, rule
+from .loaders import training_loaders
 
 _FEWEST_BATCHES = 3  # a warm-up, or a dummy batch, may be the same everywhere
 _OWN_STREAM = (

@@ -13,8 +13,8 @@ from ...launch.supervisor import Stop
 from ..evidence import Evidence, derived
 from ..watched import Rank, WatchedJob
 from . import hindrance
+from .hangs import standoff
 from .hindrance import Hindrance
-from .standoff import standoff
 
 _NO_HEADWAY = (Stop.STALLED, Stop.TIMED_OUT)
 

@@ -19,9 +19,9 @@ from ...core.events.samples import Evaluated, WorkersInStep
 from ...record import private_names
 from ...record.recorder import Patches
 from . import places, samplers, survey
-from .ahead import LookAhead
 from .draws import Draws
 from .journal import RankJournal
+from .next_epoch import LookAhead
 from .survey import HEAD, Pass
 from .workers import Workers
 

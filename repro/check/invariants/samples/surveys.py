@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...core.events.backward import BackwardRan
-from ...core.events.data import PassBegan
-from ...core.events.samples import PassSurveyed
-from ..evidence import Evidence, derived
+from ....core.events.backward import BackwardRan
+from ....core.events.data import PassBegan
+from ....core.events.samples import PassSurveyed
+from ...evidence import Evidence, derived
 from .loaders import MOSTLY_DISTINCT, repeats, training_loaders
 
 # Fewer equal samples than this may be the data's own duplicates, however clean the rest looks.

@@ -15,11 +15,11 @@ from ...core.events.backward import BackwardRan, Caller, Feed, LossReading
 from ...core.trace import Stored
 from ...record.recorder import Patches
 from . import places
-from .census import Census
 from .collectives import Collectives
 from .forwards import Forwards
 from .journal import RankJournal
 from .loss import Loss
+from .parameters import Census
 from .sketch import Sketchbook, tensors_in
 from .trainer import promised_divisor, running_trainer
 from .updates import Updates

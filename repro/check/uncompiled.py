@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ...core import parity
-from ...core.events.backward import BackwardRan
-from ...core.events.reference import CompileUsed, FirstLoss
-from ...core.outcome import Comparison, Measure
-from ...core.trace import Step, Trace
-from ..evidence import Evidence, arrange, derived
-from ..windows import Window
+from ..core import parity
+from ..core.events.backward import BackwardRan
+from ..core.events.reference import CompileUsed, FirstLoss
+from ..core.outcome import Comparison, Measure
+from ..core.trace import Step, Trace
+from .evidence import Evidence, arrange, derived
+from .windows import Window
 
 _Held = TypeVar("_Held")
 

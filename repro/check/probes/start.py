@@ -25,7 +25,7 @@ class CannotWatch(Exception):
 def _watch(journal: RankJournal, first_run: str | None) -> None:
     try:
         if first_run:
-            from .alone import Alone
+            from .one_process import Alone
 
             Alone(journal, first_run, int(os.environ[STEPS])).install()
         else:

@@ -9,8 +9,8 @@ from ...catalogue import Bug
 from ...core.events.backward import BackwardRan
 from ...core.events.process import Error
 from ...core.text import shortened
+from ..causes.unused import UNUSED_BUGS, unused_parameter_bug
 from ..evidence import Evidence
-from .unused import UNUSED_BUGS, unused_parameter_bug
 
 _LONGEST_SENTENCE = 400  # five lines of a terminal
 

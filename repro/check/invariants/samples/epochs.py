@@ -6,21 +6,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from ...catalogue.entries import (
-    evaluation_padded,
-    ranks_skip_different_batches,
-    sampler_epoch_not_set,
-    uneven_inputs,
-)
-from ...core.events.backward import BackwardRan
-from ...core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, OutOfInputs, PassBegan
-from ...core.events.samples import LookedAhead, NextEpoch
-from ...core.trace import Trace
-from ...launch.supervisor import Stop
-from ..derived.loaders import Epoch, TrainingLoader, training_loaders
-from ..evidence import Evidence
-from ..finding import Finding, Verified
-from ..rule import Found, Topic, rule
+from ....catalogue.entries import evaluation_padded, ranks_skip_different_batches, sampler_epoch_not_set, uneven_inputs
+from ....core.events.backward import BackwardRan
+from ....core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, OutOfInputs, PassBegan
+from ....core.events.samples import LookedAhead, NextEpoch
+from ....core.trace import Trace
+from ....launch.supervisor import Stop
+from ...evidence import Evidence
+from ...finding import Finding, Verified
+from ...rule import Found, Topic, rule
+from .loaders import Epoch, TrainingLoader, training_loaders
 
 _TELLING_ROWS = 8  # two shuffles begin with as many equal samples only if they are the same
 _NOT_TOLD = "has a sampler that shuffles by its epoch, and set_epoch does not tell it a new one"

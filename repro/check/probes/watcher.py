@@ -15,13 +15,13 @@ from ...record.recorder import Recorder
 from . import places
 from .backwards import Backwards
 from .buffers import Buffers
-from .census import Census
 from .collectives import Collectives
 from .forwards import Forwards
 from .handover import Handover
 from .joins import Joins
 from .journal import RankJournal
 from .loaders import Loaders
+from .parameters import Census
 from .rendezvous import Rendezvous
 from .shards import Shards
 from .sketch import Sketchbook, is_coarse, sketch

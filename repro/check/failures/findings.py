@@ -9,14 +9,14 @@ from ...catalogue import Bug
 from ...catalogue.entries import static_graph_changed
 from ...core.outcome import Verdict
 from ...launch.blame import Fall
-from ..derived import errors
-from ..derived.collapse import Downfall, bugs_in_output, casualty, collapse, last_words
-from ..derived.standoff import standoff
-from ..derived.unused import UNUSED_BUGS, awaited_parameters
+from ..causes.unused import UNUSED_BUGS, awaited_parameters
 from ..evidence import Evidence
 from ..finding import Finding
 from ..rule import Found, Needs, Topic, rule
 from ..watched import Rank
+from . import errors
+from .ending import Downfall, bugs_in_output, casualty, collapse, last_words
+from .hangs import standoff
 
 _OUT_OF_STEP = {
     Downfall.DEADLOCK: (Verdict.HANG, "the ranks wait for each other"),

@@ -21,7 +21,7 @@ from ...core.events.reference import CompileUsed, FirstLoss, GraphChecked, Proof
 from ...record import private_names
 from ...record.recorder import Patches
 from . import flow, places, variables
-from .graph_twin import Twin, uses_16_bits
+from .compiled_graph import Twin, uses_16_bits
 from .imports import after_import
 from .journal import RankJournal
 

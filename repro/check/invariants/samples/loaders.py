@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from ...core.events.backward import BackwardRan
-from ...core.events.data import BatchDrawn, PassBegan
-from ...core.trace import Trace
-from ..evidence import Evidence, derived
+from ....core.events.backward import BackwardRan
+from ....core.events.data import BatchDrawn, PassBegan
+from ....core.trace import Trace
+from ...evidence import Evidence, derived
 
 # Of a loader's batches. A script that skips the other ranks' batches trains on half at most, and one that prefetches
 # or drops a bad batch on nearly all.

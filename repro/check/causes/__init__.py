@@ -1,0 +1,1 @@
+"""Given a broken invariant: which catalogue entry, and which line. A cause never decides a verdict."""
