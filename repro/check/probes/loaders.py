@@ -64,7 +64,7 @@ class Loaders:
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._count = self._evaluations = self._joins = 0
         self._drawn_from: Pass | None = None  # since the last step
-        self._training: Pass | None = None
+        self.training: Pass | None = None  # the pass that fed the latest step
         self._ahead: LookAhead | None = None
         self.latest: int | None = None  # the loader whose batch is being worked on
 
@@ -78,7 +78,7 @@ class Loaders:
         patches.around(torch.distributed.algorithms.join.Join, "__enter__", self._enter_join)
         self._draws.install(patches)
         self._workers.install(patches)
-        self._journal.on_finish = self._survey
+        self._journal.on_finish = self.survey
 
     def evaluated(self, digest: Callable[[], str]) -> None:
         """A model is being called without gradients. That tells of the data only where no loader does."""
@@ -89,13 +89,12 @@ class Loaders:
     def stepped(self) -> None:
         self._draws.stepped(self._journal.trace.steps)
         if self._drawn_from and not self._drawn_from.exhausted:
-            self._training = self._drawn_from
+            self.training = self._drawn_from
         self._drawn_from = None
 
     def finish(self, optimizer: Any) -> None:
         """After the last watched step. It returns only to let the script show its next epoch."""
-        self._survey()
-        training = self._training
+        training = self.training
         if not training or not self._may_repeat(training):
             self._journal.park()
             return
@@ -109,8 +108,9 @@ class Loaders:
             return False
         return samplers.may_repeat(found) or (training.cached and any(map(samplers.shuffles_by_epoch, found)))
 
-    def _survey(self) -> None:
-        surveyed = self._training and survey.survey(self._training)
+    def survey(self) -> None:
+        """After the last watched step: record what the training pass deals to this rank."""
+        surveyed = self.training and survey.survey(self.training)
         if surveyed:
             self._journal.write(surveyed)
 

@@ -91,6 +91,7 @@ class Watcher(Recorder):
                 self._buffers.record([ddp.module for ddp in self._forwards.wrappers] + self._census.sharded_models)
         self._loaders.stepped()
         if self.trace.steps >= self._limit:
+            self._loaders.survey()
             self._loaders.finish(optimizer)
 
     def _joined(self) -> None:
