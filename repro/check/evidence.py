@@ -15,7 +15,7 @@ from ..core.events.model import Wrapped
 from ..core.events.updates import InnerLoopSeen, StepBegan
 from ..core.trace import Step, Stored, Trace
 from . import wholes
-from .step_alignment import Overtime, line_up
+from .step_alignment import AfterJoin, line_up
 from .watched import WatchedJob
 from .windows import Window, Windows, windows_of
 
@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 class Evidence:
     """``steps`` has, for each step that all ranks took together, every rank's window.
 
-    ``private`` are the parameters of optimizers that are each rank's own affair. ``overtime`` are the steps that
+    ``private`` are the parameters of optimizers that are each rank's own affair. ``after_join`` are the steps that
     only some ranks took, under ``Join``. In ``traces`` and in the windows, sharded tensors are whole.
     """
 
@@ -36,32 +36,20 @@ class Evidence:
     steps: tuple[Windows, ...]
     world: int
     private: frozenset[str]
-    overtime: tuple[Overtime, ...] = ()
+    after_join: tuple[AfterJoin, ...] = ()
 
     def of(self, kind: type[_Kind], before: int | None = None) -> list[_Kind]:
         """Every rank's events of this kind, in order of their steps: all, or those before the step of this number."""
-        found = []
-        for trace in self.traces:
-            for moment in trace.moments:
-                if isinstance(moment.event, kind) and (before is None or moment.step < before):
-                    found.append((moment.step, moment.event))
+        found = [pair for trace in self.traces for pair in trace.with_steps(kind) if before is None or pair[0] < before]
         return [event for _, event in sorted(found, key=lambda pair: pair[0])]
 
-    @property
+    @functools.cached_property
     def windows(self) -> list[Window]:
         """Of every step and rank."""
         return list(itertools.chain.from_iterable(self.steps))
 
     def on_rank(self, index: int) -> list[Window]:
         return [windows[index] for windows in self.steps]
-
-    @property
-    def ignored(self) -> set[str]:
-        """The parameters that DDP was told to leave alone."""
-        names: set[str] = set()
-        for wrap in self.of(Wrapped):
-            names.update(wrap.ignored)
-        return names
 
 
 def derived(compute: Callable[[Evidence], _Result]) -> Callable[[Evidence], _Result]:
@@ -108,6 +96,7 @@ def _private_steps(traces: Sequence[Trace]) -> list[StepBegan]:
     return private
 
 
+@functools.lru_cache(maxsize=4)  # the launches of one check
 def arrange(job: WatchedJob) -> Evidence:
     traces = wholes.traces_of(job.ranks)
     lines: set[str | None] = set()
@@ -115,5 +104,5 @@ def arrange(job: WatchedJob) -> Evidence:
     for began in _private_steps(traces):
         lines.add(began.built)
         names.update(began.trainable)
-    steps, overtime = line_up([windows_of(trace, lines) for trace in traces], traces)
-    return Evidence(job, traces, steps, job.ranks[0].world if job.ranks else 0, frozenset(names), overtime)
+    steps, after_join = line_up([windows_of(trace, position, lines) for position, trace in enumerate(traces)], traces)
+    return Evidence(job, traces, steps, job.ranks[0].world if job.ranks else 0, frozenset(names), after_join)

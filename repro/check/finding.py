@@ -57,6 +57,7 @@ class Doubt(Word):
     COMPILE_UNPROVEN = "compile-unproven"
     SHARD_UPDATE_UNPROVEN = "shard-update-unproven"
     SHARED_GRADIENTS = "shared-gradients"
+    TRAINED_ON_SOME_RANKS = "trained-on-some-ranks"
     OTHER = "other-gap"
 
 

@@ -20,11 +20,11 @@ class Topic(IntEnum):
 
     ENDING = auto()
     RUN = auto()
-    STRATEGY = auto()  # the strategy's own faults, which the later topics would put down to the script
     AGREEMENT = auto()
     LOST_GRADIENTS = auto()
-    SAMPLE_WEIGHTS = auto()
-    SYNC = auto()
+    MEAN = auto()
+    GLOBAL_BATCH = auto()
+    SUM = auto()
     SCHEDULE = auto()
     DATA = auto()
     MISSING_GRADIENTS = auto()
@@ -37,7 +37,7 @@ class Needs(Enum):
     """Without it, a rule is not asked. A rule of the topic ``RUN`` then reports the gap."""
 
     A_RANK = auto()
-    STEPS = auto()  # of data parallelism, watched without a hole. For DATA and SCHEDULE, of any strategy.
+    STEPS = auto()  # watched without a hole. The rules of the topic DATA get one rank of each replica.
     STEPS_OF_EVERY_RANK = auto()
 
 
@@ -52,5 +52,5 @@ class Rule:
 
 
 def rule(topic: Topic, needs: Needs = Needs.STEPS, superseded_by: tuple[Bug, ...] = ()) -> Callable[[_Examine], Rule]:
-    """Makes a rule of a pure function in a module of ``rules``."""
+    """Makes a rule of a pure function in ``invariants``, ``lints``, ``failures`` or ``coverage``."""
     return lambda examine: Rule(examine, topic, needs, superseded_by)

@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from ..catalogue import Bug
 from ..core.events.process import Blind
 from ..core.outcome import Comparison, Measure
-from . import failures, invariants, lints, rules
-from .derived.parallelism import among_peers, obstacle
+from . import coverage, failures, invariants, lints
 from .evidence import Evidence
 from .finding import Finding, Gap, Limit, Verified
+from .measurements.replicas import one_rank_of_each
 from .rule import Found, Needs, Rule, Topic
-
-_FOR_ANY_STRATEGY = (Topic.SCHEDULE, Topic.DATA)
 
 
 @dataclass(frozen=True)
@@ -32,22 +30,19 @@ class Ruling:
 
 @functools.cache
 def all_rules() -> tuple[Rule, ...]:
-    found = []
-    for package in (failures, invariants, lints, rules):
-        for listed in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            found += [value for value in vars(importlib.import_module(listed.name)).values() if isinstance(value, Rule)]
-    return tuple(found)
+    modules = [coverage]
+    for package in (failures, invariants, lints):
+        listed = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        modules += [importlib.import_module(module.name) for module in listed]
+    return tuple(value for module in modules for value in vars(module).values() if isinstance(value, Rule))
 
 
 def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
     """Of all rules, unless some are ``asked``. The order in which they are given makes no difference."""
     met, answers = needs_met(evidence), {}
-    peers = among_peers(evidence) if Needs.STEPS not in met and _has_steps(evidence) else None
     for rule in all_rules() if asked is None else asked:
         if rule.needs in met:
-            answers[rule] = tuple(rule.examine(evidence))
-        elif peers and rule.topic in _FOR_ANY_STRATEGY and (rule.needs is Needs.STEPS or _is_complete(peers)):
-            answers[rule] = tuple(rule.examine(peers))
+            answers[rule] = tuple(rule.examine(one_rank_of_each(evidence) if rule.topic is Topic.DATA else evidence))
     bugs: set[Bug | None] = set()
     for answer in answers.values():
         bugs.update(found.bug for found in answer if isinstance(found, Finding) and not found.warning)
@@ -58,19 +53,11 @@ def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
     return _without_repeats(standing)
 
 
-def _has_steps(evidence: Evidence) -> bool:
-    return bool(evidence.steps) and not evidence.of(Blind)
-
-
-def _is_complete(evidence: Evidence) -> bool:
-    return len(evidence.traces) == evidence.world
-
-
 def needs_met(evidence: Evidence) -> set[Needs]:
     met = {Needs.A_RANK}
-    if _has_steps(evidence) and not obstacle(evidence):
+    if evidence.steps and not evidence.of(Blind) and not coverage.obstacle(evidence):
         met.add(Needs.STEPS)
-        if _is_complete(evidence):
+        if len(evidence.traces) == evidence.world:
             met.add(Needs.STEPS_OF_EVERY_RANK)
     return met
 

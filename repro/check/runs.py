@@ -1,19 +1,21 @@
-"""The runs of one check: the script as it is, its references, then with the fixes that its findings call for."""
+"""The launches of one check: the script as it is, the experiments that it calls for, and then its fixes."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 from .. import catalogue
+from ..core.events.experiments import RedealBegan
 from . import job, rulebook
-from .derived.handover import last_step_alone
-from .evidence import arrange
+from .evidence import Evidence, arrange
 from .finding import Check, Judgement
+from .invariants.global_batch import has_a_loader
+from .invariants.only_the_sum import is_in_question
 from .judge import judge
+from .measurements import redeal, trials
 from .probes import variables
 from .rule import Needs
 from .sandbox import scratch
@@ -22,14 +24,41 @@ from .uncompiled import steps_to_repeat
 from .watched import WatchedJob
 
 MOST_RETRIES = 3  # each costs a whole run, and a script seldom has more bugs with a fix
-# One process may wait for a rank that never comes. It gets these seconds, and so many times what the ranks took.
+# A further launch may wait for a rank that never comes. It gets these seconds, and so many times what the first took.
 _LEAST_PATIENCE = 20.0
 _PATIENCE = 3
 
+# Given the number of steps and more variables for the ranks, it launches the job.
+_Launch = Callable[[int, Mapping[str, str]], WatchedJob]
 
-def _all_samples_are_here(folder: Path, world: int) -> bool:
-    """Ranks on other nodes keep theirs."""
-    return len({path.name.split(".")[1] for path in folder.glob("*.step")}) == world
+
+def _ended_too_soon_to_deal_again(evidence: Evidence) -> bool:
+    if evidence.of(RedealBegan):
+        return not redeal.is_complete(evidence)
+    return evidence.job.finished and has_a_loader(evidence) and not evidence.after_join
+
+
+def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str], None]) -> WatchedJob:
+    evidence = arrange(watched)
+    if Needs.STEPS_OF_EVERY_RANK not in rulebook.needs_met(evidence):
+        return watched
+    if _ended_too_soon_to_deal_again(evidence):
+        say("running again, to deal one batch to the ranks in several ways")
+        watched = dataclasses.replace(watched, redealt=launch(trials.steps_for(evidence, rounds=1), {}))
+    in_question = is_in_question(evidence)
+    if in_question:
+        say("running the ranks on made-up gradients")
+        shifts = " ".join(map(str, trials.shifts(evidence)))
+        watched = dataclasses.replace(watched, trial=launch(trials.steps_for(evidence), {variables.TRIAL: shifts}))
+    if in_question or trials.clips_by_the_script(evidence):
+        if watched.sandboxes > 1:
+            return dataclasses.replace(watched, why_not_alone="the job runs on several nodes")
+        say("running one process on made-up gradients, as a reference")
+        alone = launch(trials.steps_for(evidence, rounds=1), {variables.TRIAL: variables.ALONE})
+        errors = [*alone.errors, *(rank.error for rank in alone.ranks if rank.error)]
+        why = f"alone, the script fails with {errors[0].type}" if errors else ""
+        watched = dataclasses.replace(watched, alone=alone, why_not_alone=why)
+    return watched
 
 
 def _once(
@@ -40,28 +69,25 @@ def _once(
     access: Access,
     say: Callable[[str], None],
 ) -> Judgement:
-    """One watched run, and the references that it calls for. Most call for none."""
+    """One watched launch, and the further ones that it calls for."""
     with contextlib.ExitStack() as folders:
         first, began = folders.enter_context(scratch.create()), time.monotonic()
-        watched = job.run(command, first, steps, timeout, fixes, access, say)
+        watched = as_it_ran = job.run(command, first, steps, timeout, fixes, access, say)
         patience = min(timeout, _LEAST_PATIENCE + _PATIENCE * (time.monotonic() - began))
         judged = judge(watched)
         if judged.failures or not judged.steps or len(watched.ranks) < judged.world_size:
             return judged
 
-        def again(role: str, steps: int, timeout: float) -> WatchedJob:
-            place, told = folders.enter_context(scratch.create()), {role: str(first.folder)}
-            return job.run(command, place, steps, timeout, fixes, access, extra=told)
+        def again(steps: int, told: Mapping[str, str], timeout: float = patience) -> WatchedJob:
+            return job.run(command, folders.enter_context(scratch.create()), steps, timeout, fixes, access, extra=told)
 
-        evidence = arrange(watched)
-        if repeated := steps_to_repeat(evidence):
+        if not judged.findings:
+            watched = _with_experiments(watched, again, say)
+        if repeated := steps_to_repeat(arrange(as_it_ran)):
             say(f"running {repeated} steps without torch.compile, as a reference")
-            watched = dataclasses.replace(watched, uncompiled=again(variables.UNCOMPILED, repeated, timeout))
-        comparable = not judged.findings and Needs.STEPS_OF_EVERY_RANK in rulebook.needs_met(evidence)
-        if comparable and _all_samples_are_here(first.folder, evidence.world) and (last := last_step_alone(evidence)):
-            say("running one process on the ranks' gradients, as a reference")
-            watched = dataclasses.replace(watched, alone=again(variables.ALONE, last, patience))
-        return judge(watched) if watched.uncompiled or watched.alone else judged
+            uncompiled = again(repeated, {variables.UNCOMPILED: str(first.folder)}, timeout)
+            watched = dataclasses.replace(watched, uncompiled=uncompiled)
+        return judged if watched is as_it_ran else judge(watched)
 
 
 def _fixes_for(judgement: Judgement) -> list[str]:

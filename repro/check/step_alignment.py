@@ -13,7 +13,7 @@ from .windows import Window, Windows
 
 
 @dataclass(frozen=True)
-class Overtime:
+class AfterJoin:
     """A step of the ranks that still had inputs. ``left`` is how one of the others ran out."""
 
     windows: Windows
@@ -22,10 +22,10 @@ class Overtime:
 
 def line_up(
     by_rank: Sequence[Sequence[Window]], traces: Sequence[Trace]
-) -> tuple[tuple[Windows, ...], tuple[Overtime, ...]]:
+) -> tuple[tuple[Windows, ...], tuple[AfterJoin, ...]]:
     """The steps that all took, and those that some took because the others had run out."""
     together: list[Windows] = []
-    overtime = []
+    after_join = []
     exits = [trace.of(OutOfInputs) for trace in traces]
     for block in range(1 + max(map(len, exits), default=0)):
         in_block = [[window for window in windows if window.joins == block] for windows in by_rank]
@@ -35,5 +35,5 @@ def line_up(
             if not absent:
                 together.append(tuple(dataclasses.replace(window, number=len(together) + 1) for window in windows))
             elif all(len(left) > block for left in absent):  # and not merely killed before they got there
-                overtime.append(Overtime(windows, absent[0][block]))
-    return tuple(together), tuple(overtime)
+                after_join.append(AfterJoin(windows, absent[0][block]))
+    return tuple(together), tuple(after_join)

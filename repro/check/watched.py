@@ -43,7 +43,7 @@ class Rank:
         return f"rank {self.number} {doing} at {self.place.location or 'a line of a library'}, {done}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WatchedJob:
     """``status`` is the command's exit status, if it has one. ``errors`` are of processes that never became ranks.
 
@@ -62,7 +62,10 @@ class WatchedJob:
     overlay: bool = False
     offline: tuple[Offline, ...] = ()
     uncompiled: WatchedJob | None = None  # a second run, without torch.compile
-    alone: WatchedJob | None = None  # one process, which was given the ranks' gradients
+    redealt: WatchedJob | None = None  # one that deals a batch again, if this one ended before it could
+    trial: WatchedJob | None = None  # the ranks on made-up gradients
+    alone: WatchedJob | None = None  # one process on the same
+    why_not_alone: str = ""
 
     @property
     def finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""Adds the shards of each tensor up, so that a sharded run reads as if every rank held the model whole."""
+"""Adds the shards of FSDP2 up, so that such a run reads as if every rank held the model whole."""
 
 from __future__ import annotations
 

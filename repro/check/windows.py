@@ -48,7 +48,7 @@ class Window:
 
     ``backwards`` ran since the step before. ``sources`` are, for each parameter, the backwards that are still in its
     gradient, whenever they ran. ``last`` is the latest backward of all. ``joins`` is the number of ``Join`` blocks that
-    had ended by then.
+    had ended by then. ``position`` is that of the rank among the evidence's traces.
     """
 
     number: int
@@ -60,11 +60,12 @@ class Window:
     clips: tuple[Clipped, ...]
     dropped: tuple[GradientDropped, ...]
     joins: int = 0
+    position: int = 0
 
     @functools.cached_property
     def micro_batches(self) -> tuple[BackwardRan, ...]:
         """The backwards that the step applies."""
-        if self.began.sharded:  # an unknown strategy hides which gradient goes where
+        if self.began.pieces:  # they hide which gradient goes where
             return self.backwards
         return tuple(backward for backward, names in self.sources.parts if not names.isdisjoint(self.step.gradients))
 
@@ -83,7 +84,7 @@ class Window:
 Windows = Sequence[Window]
 
 
-def windows_of(trace: Trace, left_out: Collection[str | None]) -> list[Window]:
+def windows_of(trace: Trace, position: int, left_out: Collection[str | None]) -> list[Window]:
     """Without the steps of the optimizers that were built at the lines ``left_out``."""
     windows: list[Window] = []
     sources = _Sources()
@@ -107,6 +108,7 @@ def windows_of(trace: Trace, left_out: Collection[str | None]) -> list[Window]:
             begun += 1
             if event.built not in left_out and not run_out:  # ZeRO steps even then
                 step = trace.steps[moment.step]
-                windows.append(Window(len(windows) + 1, step, event, backwards, sources, last, clips, dropped, joins))
+                number = len(windows) + 1
+                windows.append(Window(number, step, event, backwards, sources, last, clips, dropped, joins, position))
                 backwards, clips, dropped = (), (), ()
     return windows

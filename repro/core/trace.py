@@ -63,11 +63,14 @@ class Trace:
 
     def of(self, kind: type[_Kind], step: int | None = None) -> list[_Kind]:
         """The events of this kind: all, or those that came after ``step`` optimizer steps and before the next."""
-        found = []
-        for moment in self.moments:
-            if isinstance(moment.event, kind) and step in (None, moment.step):
-                found.append(moment.event)
-        return found
+        return [event for before, event in self.with_steps(kind) if step in (None, before)]
+
+    def with_steps(self, kind: type[_Kind]) -> list[tuple[int, _Kind]]:
+        """Each event of this kind, with the number of steps before it. A long trace is searched only once for each."""
+        found: dict[type, Any] = vars(self).setdefault("_by_kind", {})
+        if kind not in found:
+            found[kind] = [(moment.step, moment.event) for moment in self.moments if isinstance(moment.event, kind)]
+        return found[kind]
 
 
 def _flat_values(tensor: Any) -> Any:

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 
 from ..core.trace import Step, Stored, TraceWriter
+from . import projection
 from .recorder import Recorder
 from .strategies import dtensor
 
 # A cell writes about 30 copies of its model. Up to this many parameters, those come to half a gigabyte.
 LARGEST_WHOLE_MODEL = 4_000_000
 _SAMPLE = 1024
-_COLUMNS = 251  # a prime, so that the rows of a weight matrix do not line up with it
-_ROWS_AT_ONCE = 4096  # 8 MB in float64
 
 
 @functools.lru_cache(maxsize=None)
@@ -35,17 +34,6 @@ def _sampled(count: int) -> Any:
 def _weight_of_the_sample(count: int) -> float:
     """So that it stands for the whole tensor in a norm. A power of two, which rounds nothing."""
     return 2.0 ** round(math.log2(count / _SAMPLE) / 2)
-
-
-def projection(flat: Any) -> Any:
-    """In float64, because rounding in a sum of so many terms would exceed the bounds."""
-    generator = torch.Generator().manual_seed(len(flat))
-    total = torch.zeros(_COLUMNS, dtype=torch.float64, device=flat.device)
-    for part in flat.split(_COLUMNS * _ROWS_AT_ONCE):
-        rows = torch.nn.functional.pad(part.double(), (0, -len(part) % _COLUMNS)).view(-1, _COLUMNS)
-        signs = torch.randint(2, (len(rows),), generator=generator, device="cpu") * 2 - 1
-        total += signs.to(rows) @ rows
-    return total
 
 
 def _stored_values(stored: Stored) -> Any:
@@ -69,7 +57,7 @@ class AbridgingRecorder(Recorder):
             return tensor
         flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
         sample = flat[_sampled(len(flat))].double() * _weight_of_the_sample(len(flat))
-        return torch.cat([sample, projection(flat)])
+        return torch.cat([sample, projection.by_index(flat, torch.float64)])  # float32 would exceed the bounds
 
     def store(self, tensor: Any) -> Stored:
         return super().store(self.abridged(tensor))

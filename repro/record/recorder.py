@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Mapping, TypeVar
+from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 import torch
 
@@ -97,9 +97,14 @@ class Recorder:
         """Override to keep less."""
         return self.trace.store(tensor)
 
-    def store_all(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A ``Stored`` for each, and ``None`` for ``None``. Override to store them together."""
-        return {name: None if tensor is None else self.store(tensor) for name, tensor in tensors.items()}
+    def store_all(self, tensors: Iterable[tuple[str, Any]]) -> Mapping[str, Any]:
+        """By name, a ``Stored`` for each, and ``None`` for ``None``. Override to store them together."""
+        return {name: None if tensor is None else self.store(tensor) for name, tensor in tensors}
+
+    def gradient_of(self, optimizer: Any, parameter: Any) -> Any:
+        """As the step will use it. A scaler leaves the unscaling to a fused optimizer, through this attribute."""
+        scale, gradient = getattr(optimizer, "grad_scale", None), parameter.grad
+        return gradient if gradient is None or scale is None else gradient / scale.to(gradient.device)
 
     def stepped(self, optimizer: Any, step: Step) -> None:
         """Called after each step is written. Override to act on it."""
@@ -111,23 +116,19 @@ class Recorder:
             self.patches.around(type(optimizer), "step", self._step)
 
     def _weights(self) -> Mapping[str, Stored]:
-        return self.store_all(self.parameters)
+        return self.store_all(self.parameters.items())
 
     def _begin(self, optimizer: Any) -> Step:
         if not any(optimizer is known for known in self._optimizers):
             self._optimizers.append(optimizer)
         index = next(i for i, known in enumerate(self._optimizers) if known is optimizer)
-        # The scaler leaves unscaling and skipping to fused optimizers, through these two attributes.
-        scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        gradients = {}
+        overflow, held = getattr(optimizer, "found_inf", None), {}  # a fused optimizer also skips by itself
         for g, group in enumerate(optimizer.param_groups):
             for p, parameter in enumerate(group["params"]):
-                name, gradient = self.name(parameter, f"optimizer{index}.group{g}.{p}"), parameter.grad
-                if gradient is not None and scale is not None:
-                    gradient = gradient / scale.to(gradient.device)
-                gradients[name] = gradient
+                held[self.name(parameter, f"optimizer{index}.group{g}.{p}")] = parameter
         return Step(
-            self.store_all(gradients),
+            # One at a time, so that there is never a copy of them all.
+            self.store_all((name, self.gradient_of(optimizer, parameter)) for name, parameter in held.items()),
             before=self._weights(),
             optimizer=index,
             learning_rates=tuple(float(group.get("lr") or 0.0) for group in optimizer.param_groups),

@@ -7,8 +7,9 @@ BUG = Bug(
     symptom=Verdict.MISMATCH,
     cause="Under FSDP a rank holds a slice of every gradient. Scaling the slices differently turns the whole gradient, "
     "and no rank notices, because none has a copy of another's slice.",
-    trigger="Clipping by the norm of grad.to_local(), or dividing by a rank's own count after the backward.",
-    advice="Clip with torch.nn.utils.clip_grad_norm_ on the sharded parameters, or all-reduce the squared norm over "
-    "the ranks of one copy. All-reduce any count that you divide by.",
+    trigger="Clipping by the norm of a rank's own shards or stage, or dividing by its own count after the backward.",
+    advice="Clip with torch.nn.utils.clip_grad_norm_ under FSDP2, and with the wrapper's own clip_grad_norm_ under "
+    "FSDP1. By hand, all-reduce the squared norm over the ranks that hold one model between them. All-reduce any "
+    "count that you divide by.",
     links=("https://github.com/pytorch/pytorch/issues/72548",),
 )

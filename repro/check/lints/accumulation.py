@@ -13,9 +13,9 @@ from ...catalogue.entries import (
     trainer_loss_scale,
 )
 from ...core.events.backward import BackwardRan, Caller, TrainerSeen
-from ..derived.multipliers import near
 from ..evidence import Evidence, derived
 from ..finding import Finding
+from ..measurements.multipliers import near
 from ..rule import Found, Topic, rule
 from ..windows import Window
 

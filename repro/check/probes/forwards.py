@@ -66,8 +66,8 @@ def _reentrant_checkpoint() -> str | None:
 
 
 class Forwards:
-    def __init__(self, journal: RankJournal, loaders: Loaders) -> None:
-        self._journal, self._loaders = journal, loaders
+    def __init__(self, journal: RankJournal, loaders: Loaders, evaluating: Callable[[Any], None]) -> None:
+        self._journal, self._loaders, self._evaluating = journal, loaders, evaluating
         self.wrappers: weakref.WeakKeyDictionary[Any, Wrapper] = weakref.WeakKeyDictionary()
         self.in_backward = False
         self._recomputing, self._compiling = Recomputing(journal), Compiling(journal)
@@ -88,6 +88,17 @@ class Forwards:
         self._recomputing.install(patches)
         self._compiling.install(patches)
         self._modes.install(patches)
+
+    @property
+    def in_a_model(self) -> bool:
+        return bool(getattr(self._thread, "depth", 0))
+
+    def captures_a_graph(self) -> bool:
+        """The capture of a CUDA graph forbids a sync with the host, and its replays run none of our code."""
+        if not torch.cuda.is_initialized() or not getattr(torch.cuda, "is_current_stream_capturing", bool)():
+            return False
+        self._journal.missed("a CUDA graph", RuntimeError("its replays run no Python. Check the script without it"))
+        return True
 
     def take_feed(self) -> Feed:
         self._recomputing.expire()
@@ -162,7 +173,7 @@ class Forwards:
             wrapper.inside = False
 
     def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._compiling.in_graph or not self._journal.active or torch.jit.is_tracing():
+        if self._compiling.in_graph or not self._journal.active or torch.jit.is_tracing() or self.captures_a_graph():
             return original(module, *args, **kwargs)
         if self._recomputing.watches_layers:
             original = functools.partial(self._recomputing.call_layer, original)
@@ -190,13 +201,15 @@ class Forwards:
             self._journal.advance()
             if fsdp2.in_use():
                 self._journal.advance(training=torch.is_grad_enabled() and bool(module.training))
-            if self._outsiders is not None and (self.wrappers or fsdp2.in_use()) and module not in self.wrappers:
+            if self._outsiders is not None and module not in self.wrappers:
                 self._outsiders.setdefault(module, places.here())
             with self._journal.watching("the modes of layers"):
                 self._modes.called(module)
         if not torch.is_grad_enabled():
             if outermost:
                 self._loaders.evaluated(lambda: _digest(tensors_in(arguments, depth=5)))
+            if outermost and not module.training:
+                self._evaluating(module)
             if outermost and not module.training and any(id(module) in w.modules for w in self.wrappers.values()):
                 self._loaders.latest = None  # an evaluation
             return

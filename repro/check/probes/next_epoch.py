@@ -35,7 +35,7 @@ class LookAhead:
         self._since_the_end = 0
 
     def start(self, patches: Patches) -> None:
-        self._journal.write(LookedAhead(self._first.number))
+        self._journal.trace.write(LookedAhead(self._first.number))
         patches.around(torch.autograd, "backward", self._backward)
         patches.around(dist, "destroy_process_group", self._leave)
         sys.addaudithook(self._audit)

@@ -1,9 +1,10 @@
-"""Finds the script's models and optimizers, and names their parameters."""
+"""The registry of parameters: finds the script's models and optimizers, and gives each of their tensors a name."""
 
 from __future__ import annotations
 
 import gc
 import platform
+import re
 import sys
 import weakref
 from dataclasses import dataclass
@@ -14,20 +15,21 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.events.model import OutsiderCalled, StackSeen
-from ...core.events.sharding import Sharded, SteppedEarly
+from ...core.events.sharding import Embedding, Sharded, Sliced, SteppedEarly
 from ...core.events.updates import InnerLoopSeen
 from ...core.outcome import REHEARSAL
 from ...core.trace import Stored
 from ...launch.inside import rehearsal
 from ...record import strategies
 from ...record.recorder import Recorder
-from ...record.strategies import Strategy
+from ...record.strategies import Strategy, dtensor
 from ...record.strategies.layout import HeldBack, Layout
-from . import places
+from . import places, tensors
 from .journal import RankJournal
 from .sketch import Sketchbook
 
 _PACKAGES = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
+_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")  # the user knows a parameter by its name without them
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Member:
 def _all_modules() -> list[Any]:
     modules = []
     for found in gc.get_objects():
-        built = issubclass(type(found), torch.nn.Module) and hasattr(found, "_modules")
+        built = issubclass(type(found), torch.nn.Module) and "_modules" in vars(found)
         if built and not isinstance(found, DistributedDataParallel):
             modules.append(found)
     return modules
@@ -58,21 +60,30 @@ def _all_modules() -> list[Any]:
 
 def _parameters_of(module: Any, stand_ins: Mapping[int, Any]) -> dict[str, Any]:
     """As an optimizer holds them. From its forward to its backward, a module under FSDP holds gathered ones."""
-    return {name: stand_ins.get(id(parameter), parameter) for name, parameter in module.named_parameters()}
+    found = {}
+    for name, parameter in module.named_parameters():
+        if parameter.is_leaf:  # and no view of FSDP1's flat parameter
+            found[_WRAPPERS.sub("", name)] = stand_ins.get(id(parameter), parameter)
+    return found
 
 
-class Census:
+class Parameters:
+    """``sizes`` has, by id, how many elements each trainable tensor of an optimizer has between the backwards."""
+
     def __init__(self, journal: RankJournal, recorder: Recorder) -> None:
         self._journal, self._recorder = journal, recorder
-        self._optimizers: weakref.WeakKeyDictionary[Any, _Built] = weakref.WeakKeyDictionary()
         self._in_ddp: set[int] = set()
         self._have_stepped: set[str | None] = set()  # the lines that built them
         self._inner_loops: set[str | None] = set()
         self._members: dict[str, Member] = {}
-        self.sharded_models: list[Any] = []
+        self._sliced: set[str] = set()
+        self._sizes_when_built: dict[int, int] = {}
+        self.optimizers: weakref.WeakKeyDictionary[Any, _Built] = weakref.WeakKeyDictionary()
+        self.sizes: dict[int, int] = {}
+        self.unwrapped_models: list[Any] = []
 
     @property
-    def parameters(self) -> Mapping[str, Any]:
+    def by_name(self) -> Mapping[str, Any]:
         return self._recorder.parameters
 
     def names(self, parameters: Iterable[Any]) -> tuple[str, ...]:
@@ -80,30 +91,36 @@ class Census:
 
     @property
     def members(self) -> Mapping[str, Member]:
-        if len(self._members) < len(self.parameters):
-            self._enrol([name for name in self.parameters if name not in self._members])
+        if len(self._members) < len(self.by_name):
+            self._enrol([name for name in self.by_name if name not in self._members])
         return self._members
 
     def _enrol(self, names: list[str]) -> None:
         spread: dict[Layout, list[str]] = {}
         for name in names:
-            parameter = self.parameters[name]
+            parameter = self.by_name[name]
             strategy = strategies.of(parameter)
             member = self._members[name] = Member(parameter, strategy, strategy.layout(parameter))
-            if strategy is not strategies.DDP:
+            if strategy is strategies.DDP:
+                self.note_slice(name, parameter)
+            else:
                 spread.setdefault(member.layout, []).append(name)
         for layout, alike in spread.items():
             copy = layout.copy if layout.readable else ()
             self._journal.write(Sharded(tuple(alike), copy, layout.peers, layout.zeros_for_unused))
 
+    def note_slice(self, name: str, computed_with: Any) -> None:
+        if name not in self._sliced and hasattr(computed_with, "placements"):
+            self._sliced.add(name)
+            self._journal.write(Sliced(name, dtensor.position(computed_with)))
+
     def gradients(self, zeros: bool = True) -> Mapping[str, Stored]:
         """As they are now."""
         held = {}
         for name, member in self.members.items():
-            gradient = member.strategy.reduced_gradient(member.parameter)
-            if gradient is not None:
-                held[name] = gradient
-        return Sketchbook(held).store(self._journal.trace, zeros)
+            if member.layout.readable and member.parameter.grad is not None:
+                held[name] = member.parameter.grad
+        return Sketchbook(held.items()).store(self._journal.trace, zeros)
 
     def held_back(self) -> dict[str, HeldBack]:
         found = {}
@@ -138,23 +155,37 @@ class Census:
             self._journal.write(OutsiderCalled(location, self.names(new)))
 
     def name_the_rest(self) -> None:
-        """Name what the optimizers hold outside DDP, after the largest module that owns it."""
-        unnamed = []
-        for optimizer in list(self._optimizers):
-            unnamed += self._unnamed(self.held_by(optimizer))
+        """Name what the optimizers hold outside DDP."""
+        held = [parameter for optimizer in list(self.optimizers) for parameter in self.held_by(optimizer)]
+        self._name_after_their_modules(self._unnamed(held))
+        self.sizes = {}
+        for parameter in held:
+            if parameter.requires_grad or parameter.grad is not None:
+                self.sizes[id(parameter)] = self._sizes_when_built.get(id(parameter)) or parameter.numel()
+
+    def add_leaves(self, leaves: list[Any]) -> None:
+        """Name what a backward reaches, unless it stands in for a parameter that has a name."""
+        standing_in = {id(member.strategy.in_forward(member.parameter)) for member in self.members.values()}
+        self._name_after_their_modules([leaf for leaf in leaves if id(leaf) not in standing_in])
+
+    def _name_after_their_modules(self, unnamed: list[Any]) -> None:
+        """Each after the largest module that owns it."""
         if not unnamed:
             return
         modules = _all_modules()
         stand_ins = strategies.survey(modules)
         models = [(module, _parameters_of(module, stand_ins)) for module in modules]
+        unnamed = [stand_ins.get(id(parameter), parameter) for parameter in unnamed]
         waiting = set(map(id, unnamed))
-        for module, parameters in sorted(models, key=lambda pair: -len(pair[1])):
+        # Of two with as many, the one with the shorter names is the model, and the other a wrapper round it.
+        for module, parameters in sorted(models, key=lambda pair: (-len(pair[1]), sum(map(len, pair[1])))):
             owned = set(map(id, parameters.values()))
             if owned & waiting:
                 self._add_model(module, parameters)
+                self.unwrapped_models.append(module)
                 waiting -= owned
         for parameter in unnamed:
-            self._recorder.name(parameter, f"tensor{len(self.parameters)}")
+            self._recorder.name(parameter, f"tensor{len(self.by_name)}")
         self.describe_stack(unnamed[0])
 
     def describe_stack(self, parameter: Any) -> None:
@@ -169,37 +200,35 @@ class Census:
         self._journal.write(StackSeen(versions, platform.python_version(), backend, device))
 
     def _add_model(self, module: Any, parameters: Mapping[str, Any]) -> None:
-        prefix = f"{type(module).__name__}." if self.parameters else ""
+        taken = any(self.by_name.get(name, parameter) is not parameter for name, parameter in parameters.items())
+        prefix = f"{type(module).__name__}." if taken or self._in_ddp else ""
         for name, parameter in parameters.items():
             self._recorder.name(parameter, prefix + name)
-        if any(strategies.of(parameter) is not strategies.DDP for parameter in parameters.values()):
-            self.sharded_models.append(module)
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Embedding) and self._recorder.knows(layer._parameters.get("weight")):
+                self._journal.write(Embedding(self._recorder.name_of(layer.weight)))
 
     def _unnamed(self, parameters: Iterable[Any]) -> list[Any]:
         return [parameter for parameter in parameters if not self._recorder.knows(parameter)]
 
     # Optimizers
 
-    @property
-    def optimizers(self) -> int:
-        return len(self._optimizers)
-
     def add_optimizer(self, optimizer: Any) -> None:
         location = places.here()
-        self._optimizers.setdefault(optimizer, _Built(location, again=location in self._have_stepped))
+        self.optimizers.setdefault(optimizer, _Built(location, again=location in self._have_stepped))
+        for parameter in tensors.held_by(optimizer):
+            if not torch.nn.parameter.is_lazy(parameter):
+                self._sizes_when_built[id(parameter)] = parameter.numel()
 
     def built_at(self, optimizer: Any) -> str | None:
-        return self._optimizers.get(optimizer, _Built()).location
+        return self.optimizers.get(optimizer, _Built()).location
 
     def has_stepped(self, optimizer: Any) -> None:
         self._have_stepped.add(self.built_at(optimizer))
 
     def held_by(self, optimizer: Any) -> list[Any]:
         """Nothing for an inner loop's optimizer: one that is built again and again, for tensors outside DDP."""
-        held: list[Any] = []
-        for group in optimizer.param_groups:
-            held.extend(group["params"])
-        built = self._optimizers.get(optimizer, _Built())
+        held, built = tensors.held_by(optimizer), self.optimizers.get(optimizer, _Built())
         if not built.again or not self._in_ddp or any(map(self.in_ddp, held)):
             return held
         if built.location not in self._inner_loops:

@@ -1,25 +1,23 @@
-"""Small stand-ins for large tensors.
+"""Sketches: small stand-ins for the tensors of a job, made by ``record.projection`` and stored many at a time.
 
-A sketch is a fixed random projection. It is linear and keeps distances, so sums of gradients can be formed and
-compared from sketches alone, at the cost of one pass over the tensor and a kilobyte on disk at most. An element's sign
-and column depend on its index in the whole tensor, so the sketches of shards add up to the whole tensor's.
+A sketch costs one pass over its tensor, and a kilobyte on disk at most.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Iterator, Mapping, Tuple
+from typing import Any, Iterable, Iterator, Mapping, Tuple
 
 import torch
 
 from ...core.sketches import Sketches
 from ...core.trace import TraceWriter
+from ...record import projection
+from ...record.projection import WIDTH
 from ...record.strategies import dtensor
 
-# Primes, so that the rows of a weight matrix do not line up with them. A tensor within WIDTH is kept whole.
-WIDTH = 251
-_SMALL_WIDTH = 61
+_SMALL_WIDTH = 61  # a prime too. A tensor within WIDTH is kept whole.
 # Up to this size, a call of torch costs more than the arithmetic, so such tensors are sketched all at once.
 _SMALL = 4096
 _MOST_ITEMS = 256  # of one container: a longer one holds raw data, not tensors
@@ -35,15 +33,6 @@ def _width(total: int) -> int:
     return total if total <= WIDTH else _SMALL_WIDTH if total <= _SMALL else WIDTH
 
 
-@functools.lru_cache(maxsize=1024)
-def _signs(rows: int, device: Any, dtype: Any) -> Any:
-    """One for each whole row, and 1 for the rest. A single row keeps its values."""
-    generator = torch.Generator().manual_seed(rows)  # the script's own random numbers stay as they are
-    signs = torch.randint(0, 2, (rows + 1,), generator=generator, device="cpu") * 2 - 1
-    signs[0] = signs[-1] = 1
-    return signs.to(device, dtype)
-
-
 def is_freed(tensor: Any) -> bool:
     """FSDP frees the storage of a gathered parameter and keeps its shape. To read it is a segmentation fault."""
     if tensor.data_ptr() > _BEYOND_ANY_OFFSET:  # much quicker than making the storage's Python object
@@ -51,46 +40,38 @@ def is_freed(tensor: Any) -> bool:
     return hasattr(tensor, "untyped_storage") and not tensor.untyped_storage().nbytes()
 
 
-def _flat(tensor: Any) -> tuple[Any, _Span]:
-    tensor = tensor.detach() if not hasattr(tensor, "to_local") else tensor
-    start, total = 0, None
-    if hasattr(tensor, "to_local"):
-        tensor, start, total = dtensor.flat_part(tensor)
+def flattened(tensor: Any) -> Any:
+    """Of a plain tensor of any kind: its real numbers, in their own precision."""
+    tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor.to_dense()
     if tensor.is_complex():
-        tensor, start, total = torch.view_as_real(tensor.resolve_conj()), 2 * start, total and 2 * total
+        tensor = torch.view_as_real(tensor.resolve_conj())
     if type(tensor) in _PLAIN and tensor.layout is torch.strided and tensor.numel() and is_freed(tensor):
-        tensor = torch.zeros(0, device="cpu")
-    flat = tensor.reshape(-1).to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
-    return flat, (start, len(flat), len(flat) if total is None else total)
+        return torch.zeros(0, device="cpu")
+    return tensor.reshape(-1)
+
+
+def _flat(tensor: Any) -> tuple[Any, _Span]:
+    if not hasattr(tensor, "to_local"):
+        flat = flattened(tensor)
+        return flat, (0, len(flat), len(flat))
+    part, start, total = dtensor.flat_part(tensor)
+    flat, each = flattened(part), 2 if part.is_complex() else 1
+    return flat, (each * start, len(flat), each * total)
+
+
+def _precision(flat: Any) -> Any:
+    return torch.float64 if flat.dtype == torch.float64 else torch.float32
 
 
 def _fold(flat: Any, span: _Span) -> Any:
-    start, count, total = span
-    width = _width(total)
-    if not count:
-        return flat.new_zeros(width)
-    signs = _signs(total // width, flat.device, flat.dtype)
-    row, column = divmod(start, width)
-    head = min(count, -start % width)  # a shard may begin within a row
-    rows, first = (count - head) // width, row + bool(head)
-    if rows:
-        with torch.autocast(flat.device.type, enabled=False):
-            folded = torch.mv(flat[head : head + rows * width].view(rows, width).t(), signs[first : first + rows])
-    else:
-        folded = flat.new_zeros(width)
-    if head:
-        folded[column : column + head] += signs[row] * flat[:head]
-    tail = flat[head + rows * width :]
-    if len(tail):
-        folded[: len(tail)] += signs[first + rows] * tail
-    return folded
+    return projection.by_index(flat, _precision(flat), span[0], span[2], _width(span[2]))
 
 
 def sketch(tensor: Any) -> Any:
     flat, span = _flat(tensor)
-    return flat.clone() if len(flat) == span[2] <= WIDTH else _fold(flat, span)
+    return flat.to(_precision(flat), copy=True) if len(flat) == span[2] <= WIDTH else _fold(flat, span)
 
 
 class _Plan:
@@ -103,7 +84,8 @@ class _Plan:
             indices, width = torch.arange(start, start + count, device="cpu"), max(width, 1)
             columns.append(filled + indices % width)
             rows = torch.div(indices, width, rounding_mode="floor")
-            signs.append(_signs(total // width, "cpu", torch.float32)[rows])
+            by_row = projection.signs(total, width, "cpu", torch.float32)
+            signs.append(by_row[rows] if total > width else torch.ones(count, device="cpu"))
             filled += width if total else 0
         self.columns, self.signs = torch.cat(columns), torch.cat(signs)
         self.owners = torch.repeat_interleave(torch.tensor(self.widths, device="cpu"))
@@ -118,16 +100,20 @@ def _end_to_end(tensors: list[Any]) -> Any:
         flat = torch._utils._flatten_dense_tensors(tensors)
     except RuntimeError:  # they are on several devices
         flat = torch._utils._flatten_dense_tensors([tensor.cpu() for tensor in tensors])
-    return flat.to("cpu", torch.float64 if flat.dtype == torch.float64 else torch.float32)
+    return flat.to("cpu", _precision(flat))
 
 
 class Sketchbook:
     """Tensors by name, to be stored as one record. A small one is only referred to, unless it came through ``add``."""
 
-    def __init__(self, tensors: Mapping[str, Any] | None = None) -> None:
-        self._pages: dict[str, tuple[Any, _Span] | None] = {}
-        for name, tensor in (tensors or {}).items():
-            self._pages[name] = None if tensor is None else self._page(tensor)
+    def __init__(self, tensors: Iterable[tuple[str, Any]] = ()) -> None:
+        self._pages = {name: None if tensor is None else self._page(tensor) for name, tensor in tensors}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pages)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pages
 
     @staticmethod
     def _page(tensor: Any) -> tuple[Any, _Span]:
@@ -136,7 +122,7 @@ class Sketchbook:
             if count <= _SMALL and not is_freed(tensor):
                 return tensor, (0, count, count)
         flat, span = _flat(tensor)
-        return (flat, span) if span[2] <= _SMALL else (_fold(flat, span), (0, WIDTH, WIDTH))
+        return (flat.to(_precision(flat)), span) if span[2] <= _SMALL else (_fold(flat, span), (0, WIDTH, WIDTH))
 
     def add(self, name: str, fleeting: Any) -> None:
         """Add to what the name has so far."""

@@ -22,12 +22,13 @@ class CannotWatch(Exception):
     """This torch is not as the watcher expects. That ends the process, and is no fault of the script."""
 
 
-def _watch(journal: RankJournal, first_run: str | None) -> None:
+def _watch(journal: RankJournal, trial: str) -> None:
     try:
-        if first_run:
-            from .one_process import Alone
+        if trial:
+            from .trial import Trial
 
-            Alone(journal, first_run, int(os.environ[STEPS])).install()
+            shifts = None if trial == variables.ALONE else list(map(int, trial.split()))
+            Trial(journal, int(os.environ[STEPS]), shifts).install()
         else:
             from .watcher import Watcher
 
@@ -39,8 +40,8 @@ def _watch(journal: RankJournal, first_run: str | None) -> None:
 
 def start() -> None:
     folder, ids = os.environ.get(FOLDER, ""), os.environ.get(FIXES, "").split()
-    journal, first_run = None, os.environ.get(variables.ALONE)
-    if first_run:
+    journal, trial = None, os.environ.get(variables.TRIAL, "")
+    if trial == variables.ALONE:
         variables.make_a_world_of_one()
     if folder:
         from . import sandbox_hooks
@@ -54,7 +55,7 @@ def start() -> None:
         if rehearsal.wanted():
             rehearsal.move_backward_to_a_worker_thread()
         if journal:
-            _watch(journal, first_run)
+            _watch(journal, trial)
         if ids:
             from .fixing import Fixing
 

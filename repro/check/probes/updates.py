@@ -13,6 +13,8 @@ from ...record import private_names
 from ...record.recorder import Patches, scaler_class
 from . import places
 from .journal import RankJournal
+from .parameters import Parameters
+from .pieces import Pieces
 
 _FARTHEST = 200_000  # positions of a schedule that are searched for its end
 _FRAMES_TO_A_CONSTRUCTOR = 6  # ours, and those through which a scheduler takes its first step
@@ -45,9 +47,22 @@ def _end_of(scheduler: Any) -> int | None:
     return None
 
 
+def patch_clipping(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        for home in (torch.nn.utils, torch.nn.utils.clip_grad):
+            patches.around(home, name, wrapper)
+    if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # from torch 2.6; accelerate and torchtitan clip with it
+        patches.around(torch.nn.utils, "clip_grads_with_norm_", wrapper)
+
+
+def clip_limit(args: Any, kwargs: Any) -> float:
+    """From the arguments after the parameters."""
+    return float(args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value")))
+
+
 class Updates:
-    def __init__(self, journal: RankJournal, gradients: Callable[[], Any]) -> None:
-        self._journal, self._gradients = journal, gradients
+    def __init__(self, journal: RankJournal, parameters: Parameters, pieces: Pieces) -> None:
+        self._journal, self._parameters, self._pieces = journal, parameters, pieces
         self._depth = 0
         self._backward = 0
         self._ends: dict[int, int | None] = {}
@@ -58,11 +73,7 @@ class Updates:
         self.scale = 1.0  # of the loss that is about to be differentiated
 
     def install(self, patches: Patches) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            for home in (torch.nn.utils, torch.nn.utils.clip_grad):
-                patches.around(home, name, self._clip)
-        if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # from torch 2.6; accelerate and torchtitan clip with it
-            patches.around(torch.nn.utils, "clip_grads_with_norm_", self._clip)
+        patch_clipping(patches, self._clip)
         if scaler_class():
             patches.around(scaler_class(), "scale", self._scale)
             patches.around(scaler_class(), "unscale_", self._unscale)
@@ -92,14 +103,16 @@ class Updates:
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._journal.active:
             with self._journal.watching("gradient clipping"):
-                limit: Any = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
                 clip = Clipped(
                     after=self._backward,
                     location=places.here(),
-                    limit=float(limit),
+                    limit=clip_limit(args, kwargs),
                     scale=self._scaled,
                     scale_read=self._scale_read,
-                    gradients=None if self._clipped else self._gradients(),
+                    gradients=None if self._clipped else self._parameters.gradients(),
+                    by_value={} if self._clipped else self._pieces.gradients(),
+                    by_the_script=places.is_users(places.caller()),
+                    given_norm=getattr(original, "__name__", "") == "clip_grads_with_norm_",
                 )
                 self._journal.write(clip)
                 self._clipped = True

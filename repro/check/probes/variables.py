@@ -1,9 +1,10 @@
-"""The variables that tell a process about a second run. Each holds the folder of the first."""
+"""The variables that tell a process that it belongs to a further launch of the job."""
 
 import os
 
-UNCOMPILED = "DDP_REPRO_CHECK_UNCOMPILED"
-ALONE = "DDP_REPRO_CHECK_ALONE"
+UNCOMPILED = "DDP_REPRO_CHECK_UNCOMPILED"  # the folder of the first launch
+TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the sign of each rank's shift, or ALONE
+ALONE = "alone"
 
 
 def make_a_world_of_one() -> None:

@@ -1,33 +1,35 @@
-"""The recorder, extended to a script that it knows nothing about. It joins the parts that each watch one thing."""
+"""The recorder, extended to a script that it knows nothing about. It joins the probes that each watch one thing."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Mapping
+import inspect
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
 
-from ...core.events.updates import StepBegan
-from ...core.trace import Step, Stored
+from ...core.events.model import WeightsUsed
+from ...core.events.updates import OwnOptimizer, StepBegan
+from ...core.trace import Step
 from ...record import private_names
 from ...record.recorder import Recorder
-from . import places
+from . import places, shards
 from .backwards import Backwards
 from .buffers import Buffers
 from .collectives import Collectives
 from .forwards import Forwards
-from .handover import Handover
 from .joins import Joins
 from .journal import RankJournal
 from .loaders import Loaders
-from .parameters import Census
-from .rendezvous import Rendezvous
-from .shards import Shards
-from .sketch import Sketchbook, is_coarse, sketch
+from .parameters import Parameters
+from .pieces import Pieces
+from .redeal import Redeal
+from .sketch import Sketchbook, is_coarse
+from .tensors import laid_out_like
 from .ties import Ties
 from .updates import Updates
-from .wrapping import Wrapping
+from .wrapping import Wrapping, watch_the_group
 
 # A script may fit something small before it starts its ranks.
 STEPS_ALONE_PER_STEP = 10
@@ -35,52 +37,60 @@ STEPS_ALONE_PER_STEP = 10
 _FOLLOWED_STEPS = 6
 
 
+def _own_rule(optimizer: Any) -> OwnOptimizer | None:
+    """torch's own optimizers call no collective, and treat a DTensor as the whole that it stands for."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch.optim."):
+        return None
+    code = getattr(inspect.unwrap(kind.step), "__code__", None)
+    return OwnOptimizer(kind.__name__, code and places.choose([(code.co_filename, code.co_firstlineno)]))
+
+
 class Watcher(Recorder):
     def __init__(self, journal: RankJournal, steps: int) -> None:
         super().__init__(journal.trace)
         self._journal, self._limit = journal, steps
-        self._census = Census(journal, self)
+        self._registry = Parameters(journal, self)
+        self._pieces = Pieces(journal, self._registry)
         self._loaders = Loaders(journal)
-        self._forwards = Forwards(journal, self._loaders)
-        self._wrapping = Wrapping(journal, self._census, self._forwards, self._joined)
-        self._collectives = Collectives(journal)
+        self._forwards = Forwards(journal, self._loaders, self._evaluating)
+        self._wrapping = Wrapping(journal, self._registry, self._forwards)
+        self._collectives = Collectives(journal, self._forwards)
         self._buffers = Buffers(journal)
-        self._shards = Shards(journal, self._census)
         self._ties = Ties(journal)
-        self._updates = Updates(journal, self._census.gradients)
-        self._backwards = Backwards(journal, self._census, self._forwards, self._collectives, self._updates)
-        self._handover = Handover(journal, self)
+        self._updates = Updates(journal, self._registry, self._pieces)
+        self._backwards = Backwards(
+            journal, self._registry, self._pieces, self._forwards, self._collectives, self._updates
+        )
+        self._redeal: Redeal | None = None
         self._fed: set[str] = set()  # the parameters that have had a gradient
         self._steps_alone = 0
+        self._evaluated_after = (0, 0)  # so many steps, and loads of weights
 
     def install(self) -> None:
         if not dist.is_available():
             return
         private_names.on_missing(self._journal.missed)
         super().install()
-        self._handover.install(self.patches)
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
+        watch_the_group(self.patches, self._journal, self._joined)
         for part in (self._wrapping, self._backwards, self._loaders, self._forwards, self._collectives, self._updates):
             part.install(self.patches)
         self._ties.install(self.patches)
-        self.patches.around(dist.distributed_c10d, "_new_process_group_helper", Rendezvous(self._journal).form_group)
         Joins(self._journal).install(self.patches)
+        self._journal.on_finish = self._script_ended
 
-    def store(self, tensor: Any) -> Stored:
-        with self._journal.watching("a parameter or its gradient"):
-            return self.trace.store(sketch(tensor))
-        return self.trace.store(torch.zeros(0))
-
-    def store_all(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    def store_all(self, tensors: Iterable[tuple[str, Any]]) -> Mapping[str, Any]:
         with self._journal.watching("a parameter or its gradient"):
             return Sketchbook(tensors).store(self.trace)
-        return super().store_all(tensors)
+        return {}
+
+    def gradient_of(self, optimizer: Any, parameter: Any) -> Any:
+        return laid_out_like(super().gradient_of(optimizer, parameter), parameter)
 
     def stepped(self, optimizer: Any, step: Step) -> None:
         self._backwards.since_step = 0
-        self._census.has_stepped(optimizer)
-        with self._journal.watching("shards"):
-            self._shards.stepped(optimizer)
+        self._registry.has_stepped(optimizer)
         self._journal.advance(steps=self.trace.steps)
         self._collectives.expire()
         self._buffers.expire()
@@ -88,14 +98,35 @@ class Watcher(Recorder):
         self._forwards.follow(self._starved(step) if following else {})
         if following:
             with self._journal.watching("buffers"):
-                self._buffers.record([ddp.module for ddp in self._forwards.wrappers] + self._census.sharded_models)
+                self._buffers.record([ddp.module for ddp in self._forwards.wrappers] + self._registry.unwrapped_models)
         self._loaders.stepped()
         if self.trace.steps >= self._limit:
-            self._loaders.survey()
-            self._loaders.finish(optimizer)
+            self._stop_watching(optimizer)
+
+    def _stop_watching(self, optimizer: Any) -> None:
+        """The job will be ended anyway, so its further steps can be experiments."""
+        self._loaders.survey()
+        finish = functools.partial(self._loaders.finish, optimizer)
+        self._redeal = Redeal.start(self._journal, self._loaders.training, self._collectives, finish)
+        if not self._redeal:
+            finish()
 
     def _joined(self) -> None:
         self.trace = self._journal.trace
+
+    def _evaluating(self, model: Any) -> None:
+        """The weights may have changed since the last step, and there may be no further step to show that."""
+        now = self.trace.steps, self._wrapping.loads
+        if now != self._evaluated_after and self.trace.steps:
+            trained = next((parameter for parameter in model.parameters() if parameter.requires_grad), None)
+            if self.knows(trained):
+                self._evaluated_after = now
+                self._journal.write(WeightsUsed(places.here(), self._weights()))
+
+    def _script_ended(self) -> None:
+        if self.trace.steps:
+            self._journal.write(WeightsUsed(None, self._weights(), at_the_end=True))
+        self._loaders.survey()
 
     def _starved(self, step: Step) -> dict[int, str]:
         """The names, by id, of the step's parameters that have had no gradient so far."""
@@ -103,18 +134,22 @@ class Watcher(Recorder):
         for name, gradient in step.gradients.items():
             if gradient and gradient.norm:
                 self._fed.add(name)
-            elif name not in self._fed:
-                member = self._census.members[name]
+            elif name not in self._fed and not self._pieces.is_piece(self.parameters[name]):
+                member = self._registry.members[name]
                 starved[id(member.parameter)] = starved[id(member.strategy.in_forward(member.parameter))] = name
         return starved
 
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
         with self._journal.watching("an optimizer"):
-            self._census.add_optimizer(optimizer)
+            self._registry.add_optimizer(optimizer)
 
     def _step(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._journal.active and self._census.held_by(optimizer):
+        if self._redeal and self._redeal.running:
+            self._backwards.since_step = 0
+            closure = kwargs.get("closure", args[0] if args else None)
+            return self._redeal.in_place_of_a_step(optimizer, closure, self.gradient_of)
+        if self._journal.active and self._registry.held_by(optimizer) and not self._forwards.captures_a_graph():
             return super()._step(original, optimizer, *args, **kwargs)
         result = original(optimizer, *args, **kwargs)
         if not self._journal.active:
@@ -132,26 +167,29 @@ class Watcher(Recorder):
 
     def _begin(self, optimizer: Any) -> Step:
         with self._journal.watching("an optimizer"):
-            self._census.name_the_rest()
-        step, held = super()._begin(optimizer), self._census.held_by(optimizer)
+            self._registry.name_the_rest()
+        step, held = super()._begin(optimizer), self._registry.held_by(optimizer)
         trainable = [parameter for parameter in held if parameter.requires_grad]
-        layouts = []
+        coarse, by_value = self._pieces.coarse or any(map(is_coarse, trainable)), {}
         with self._journal.watching("an optimizer"):
-            members = self._census.members
-            layouts = [members[name].layout for name in step.gradients]
-            self._census.report_held_back(step.gradients)
+            members = self._registry.members
+            coarse = coarse or any(members[name].layout.coarse for name in self._registry.names(trainable))
+            by_value = dict(self._pieces.store((tensor, self.gradient_of(optimizer, tensor)) for tensor in held))
+            self._registry.report_held_back(step.gradients)
             self._ties.step_begins(held)
+            if not self.trace.steps:
+                shards.record_the_start(self._journal, members)
         began = StepBegan(
             location=places.here(),
-            built=self._census.built_at(optimizer),
-            trainable=self._census.names(trainable),
-            coarse=any(map(is_coarse, trainable)) or any(layout.coarse for layout in layouts),
-            sharded=not all(layout.readable for layout in layouts),
+            built=self._registry.built_at(optimizer),
+            trainable=self._registry.names(trainable),
+            coarse=coarse,
+            pieces=self._registry.names(filter(self._pieces.is_piece, held)),
+            by_value=by_value,
+            own_optimizer=_own_rule(optimizer),
             in_backward=self._forwards.in_backward,
             collectives=self._collectives.used,
+            sums=tuple(self._collectives.sums),
         )
-        self._handover.step_begins(optimizer)
-        with self._journal.watching("shards"):
-            self._shards.step_begins(optimizer)
         self._journal.write(began)
         return step

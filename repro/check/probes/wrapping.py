@@ -17,18 +17,37 @@ from ...record.recorder import Patches
 from . import places
 from .forwards import Forwards, Wrapper
 from .journal import RankJournal
-from .parameters import Census
+from .parameters import Parameters
+from .rendezvous import Rendezvous
+
+
+def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[], None]) -> None:
+    """A process becomes a rank when it forms its default process group."""
+
+    def join(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        journal.start_pulse()
+        result = original(*args, **kwargs)
+        if dist.get_world_size() > 1:
+            journal.join(int(dist.get_rank()), int(dist.get_world_size()))
+            joined()
+        return result
+
+    # init_device_mesh, from torch 2.2, has a reference of its own.
+    for home in (dist, dist.distributed_c10d, sys.modules.get("torch.distributed.device_mesh")):
+        if hasattr(home, "init_process_group"):
+            patches.around(home, "init_process_group", join)
+    patches.around(dist.distributed_c10d, "_new_process_group_helper", Rendezvous(journal).form_group)
 
 
 class Wrapping:
-    def __init__(self, journal: RankJournal, census: Census, forwards: Forwards, joined: Callable[[], None]) -> None:
-        self._journal, self._census, self._forwards, self._joined = journal, census, forwards, joined
+    """``loads`` counts the calls of ``load_state_dict``."""
+
+    def __init__(self, journal: RankJournal, parameters: Parameters, forwards: Forwards) -> None:
+        self._journal, self._parameters, self._forwards = journal, parameters, forwards
         self._groups: list[Any] = []
-        self._wraps = 0
+        self._wraps = self.loads = 0
 
     def install(self, patches: Patches) -> None:
-        for home in (dist, dist.distributed_c10d):
-            patches.around(home, "init_process_group", self._join)
         patches.around(dist, "destroy_process_group", self._leave)
         patches.around(DistributedDataParallel, "__init__", self._wrap)
         patches.around(torch.nn.Parameter, "__setattr__", self._set_attribute)
@@ -39,14 +58,6 @@ class Wrapping:
         ):
             patches.around(owner, name, functools.partial(self._mention, event))
 
-    def _join(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._journal.start_pulse()
-        result = original(*args, **kwargs)
-        if dist.get_world_size() > 1:
-            self._journal.join(int(dist.get_rank()), int(dist.get_world_size()))
-            self._joined()
-        return result
-
     def _leave(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         error = sys.exc_info()[1]
         if isinstance(error, Exception):  # in a finally block: the peers are about to fail too
@@ -56,11 +67,12 @@ class Wrapping:
     def _mention(
         self, event: Callable[[str | None], Event], original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        self.loads += event is WeightsLoaded
         self._journal.write(event(places.here()))
         return original(*args, **kwargs)
 
     def _frozen_in_ddp(self, parameter: Any) -> bool:
-        return self._census.in_ddp(parameter) and not parameter.requires_grad
+        return self._parameters.in_ddp(parameter) and not parameter.requires_grad
 
     def _set_attribute(self, original: Callable[..., None], parameter: Any, name: str, value: Any) -> None:
         if name == "requires_grad" and value and self._frozen_in_ddp(parameter):
@@ -79,11 +91,11 @@ class Wrapping:
         with self._journal.watching("DistributedDataParallel"):
             # If DDP's reducer holds the last reference to a gloo group, freeing it can deadlock on the GIL.
             self._groups.append(ddp.process_group)
-            self._census.add_wrapped(ddp.module)
+            self._parameters.add_wrapped(ddp.module)
             self._wraps += 1
             self._forwards.wrappers[ddp] = Wrapper(self._wraps, frozenset(map(id, [ddp, *ddp.module.modules()])))
             self._journal.write(self._describe(ddp))
-            self._census.describe_stack(next(ddp.module.parameters()))
+            self._parameters.describe_stack(next(ddp.module.parameters()))
 
     def _describe(self, ddp: Any) -> Wrapped:
         parameters, trainable, ignored = [], [], []
@@ -99,13 +111,13 @@ class Wrapping:
         return Wrapped(
             wrapper=self._wraps,
             location=places.here(),
-            parameters=self._census.names(parameters),
-            trainable=self._census.names(trainable),
+            parameters=self._parameters.names(parameters),
+            trainable=self._parameters.names(trainable),
             ranks=int(dist.get_world_size(ddp.process_group)),
-            ignored=self._census.names(ignored),
+            ignored=self._parameters.names(ignored),
             find_unused=bool(ddp.find_unused_parameters),
             peers=tuple(dist.distributed_c10d._pg_group_ranks.get(ddp.process_group, ())),
             skips_unused=reduces and bool(private_names.read(ddp, "skip_all_reduce_unused_params")),
             python_reducer=reduces and bool(private_names.read(ddp, "_use_python_reducer")),
-            delayed=self._census.names(private_names.read(ddp, "_delay_all_reduce_params", ())),
+            delayed=self._parameters.names(private_names.read(ddp, "_delay_all_reduce_params", ())),
         )

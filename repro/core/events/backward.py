@@ -133,8 +133,10 @@ class BackwardRan(Event):
     """``own`` came from this rank's samples. ``carried`` and ``after`` are the gradients held before and after.
 
     All three still have the factor ``scale`` of a gradient scaler. ``number`` counts from 1. ``wrappers`` are those
-    that it reached, by number. ``collectives`` are the script's own since the backward before, each with its first
-    line. Two backwards are equal only if they are the same one.
+    that it reached, by number. Two backwards are equal only if they are the same one.
+
+    Where optimizers hold pieces in place of the model's tensors, ``own_by_value`` and ``weights`` are of the model's,
+    and ``after_by_value`` is of the pieces.
     """
 
     number: int
@@ -142,13 +144,15 @@ class BackwardRan(Event):
     own: Mapping[str, Stored]
     after: Mapping[str, Stored]
     carried: Mapping[str, Stored] = field(default_factory=dict)
+    own_by_value: Mapping[str, Stored] = field(default_factory=dict)
+    after_by_value: Mapping[str, Stored] = field(default_factory=dict)
+    weights: Mapping[str, Stored] = field(default_factory=dict)
     loss: LossReading = LossReading()
     feed: Feed = Feed()
     wrappers: Mapping[int, WrapperState] = field(default_factory=dict)
     callers: tuple[Caller, ...] = ()
     optimizers: int = 1
     scale: float = 1.0
-    collectives: Mapping[str, str | None] = field(default_factory=dict)
     held_back: tuple[str, ...] = ()  # carried too, but by FSDP and outside ``.grad``
     promised_divisor: int = 1  # the number of micro-batches that accelerate or Lightning was told to accumulate
 
@@ -191,3 +195,23 @@ class CutOff(Event):
     parameters: tuple[str, ...]
     location: str | None
     checkpoint: bool = False
+
+
+@dataclass(frozen=True)
+class GatherInLoss(Event):
+    """Features that this line gathers from all ranks shape the loss."""
+
+    location: str | None
+
+
+@dataclass(frozen=True)
+class GradientHooked(Event):
+    """A hook that is written at this line gets the rank's own gradient of the parameter."""
+
+    parameter: str
+    location: str | None
+
+
+@dataclass(frozen=True)
+class SparseGradient(Event):
+    parameter: str

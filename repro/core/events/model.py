@@ -47,6 +47,15 @@ class WeightsLoaded(Event):
 
 
 @dataclass(frozen=True)
+class WeightsUsed(Event):
+    """This line evaluates the model, for the first time since a step or a load. Or the script is ``at_the_end``."""
+
+    location: str | None
+    weights: Mapping[str, Stored]
+    at_the_end: bool = False
+
+
+@dataclass(frozen=True)
 class CommHookRegistered(Event):
     location: str | None
 

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Mapping
 
-from ..stored import Stored
 from . import Event
-from .backward import LossReading
 
 
 @dataclass(frozen=True)
@@ -64,48 +61,3 @@ class FirstLoss(Event):
 
     random_state: str
     coarse: bool = False
-
-
-@dataclass(frozen=True)
-class Summed:
-    """What this rank put into an all-reduce."""
-
-    location: str | None
-    values: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Hook:
-    """A hook on a parameter has changed its gradient. It ``only_scales`` if it multiplied by one number, or by 0."""
-
-    location: str | None
-    only_scales: bool
-
-
-@dataclass(frozen=True)
-class HandedOver(Event):
-    """What the script's own code did to the gradients of the step that is beginning.
-
-    They were ``edited`` if it wrote to them after the backward. A ``clip`` is the line of one of torch's, if that
-    had a limit or tensors that may depend on the ranks, or was followed by an edit. The step is ``kept`` if this
-    rank has saved a sample of it.
-    """
-
-    edited: bool = False
-    clip: str | None = None
-    hook: Hook | None = None
-    sums: tuple[Summed, ...] = ()
-    kept: bool = False
-
-
-@dataclass(frozen=True)
-class SteppedAlone(Event):
-    """One process was given the sample of the step of this ``number``, and handed its optimizer these gradients.
-
-    ``edit`` is the last line that changed a tensor in place on the way.
-    """
-
-    number: int
-    gradients: Mapping[str, Stored | None]
-    losses: tuple[LossReading, ...] = ()
-    edit: str | None = None

@@ -13,7 +13,7 @@ from . import Event
 class Sharded(Event):
     """The records of these parameters are of this rank's shards, and add up to the whole over the ranks ``copy``.
 
-    ``copy`` is empty under a strategy that cannot be read. ``peers`` are the ranks that average their gradients with
+    ``copy`` is empty if an element's index is not known. ``peers`` are the ranks that average their gradients with
     this one, where that is known. With ``zeros_for_unused``, a parameter that no rank has used gets a gradient.
     """
 
@@ -42,14 +42,25 @@ class ShardsAtStart(Event):
 
 
 @dataclass(frozen=True)
-class ShardsUpdated(Event):
-    """An optimizer of a class that is not torch's has taken the step of this ``number`` on shards.
+class Sliced(Event):
+    """The model computes with this parameter as a DTensor. Ranks at the same ``position`` hold the same slice."""
 
-    It was ``silent`` if it called no collective, and ``random`` if it drew from torch's generators.
-    """
+    parameter: str
+    position: tuple[int, ...]
 
-    number: int
-    optimizer: str
-    location: str | None
-    silent: bool = True
-    random: bool = False
+
+@dataclass(frozen=True)
+class Embedding(Event):
+    """The parameter is a table of embeddings, which the last stage of a pipeline may hold too."""
+
+    parameter: str
+
+
+@dataclass(frozen=True)
+class Exchanged(Event):
+    """Values of the forward with so many ``dimensions`` cross ranks, in a collective or to and from one ``peer``."""
+
+    collective: str
+    dimensions: int = 0
+    peer: int | None = None
+    by_dtensor: bool = False

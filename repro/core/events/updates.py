@@ -10,19 +10,39 @@ from . import Event
 
 
 @dataclass(frozen=True)
-class StepBegan(Event):
-    """``built`` is the line that built the optimizer. It is ``coarse`` if it trains 16-bit parameters.
+class Summed:
+    """What this rank put into a small all-reduce of the script's own."""
 
-    ``collectives`` are the script's own since the last backward, each with its first line.
+    location: str | None
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """A class that is not torch's, and the line of its ``step``."""
+
+    name: str
+    location: str | None
+
+
+@dataclass(frozen=True)
+class StepBegan(Event):
+    """``built`` is the line that built the optimizer. It is ``coarse`` if its gradients went through 16 bits.
+
+    ``pieces`` are the optimizer's tensors that the model does not compute with, such as flat shards, and ``by_value``
+    their gradients. ``collectives``, each with its first line, and ``sums`` are the script's since the last backward.
     """
 
     location: str | None
     built: str | None
     trainable: tuple[str, ...]
     coarse: bool = False
-    sharded: bool = False
+    pieces: tuple[str, ...] = ()
+    by_value: Mapping[str, Stored] = field(default_factory=dict)
+    own_optimizer: OwnOptimizer | None = None
     in_backward: bool = False
     collectives: Mapping[str, str | None] = field(default_factory=dict)
+    sums: tuple[Summed, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,7 @@ class Clipped(Event):
     """``after`` is the number of the backward before it, and only its first clip has ``gradients``.
 
     ``scale`` is the scaler's factor that is still in them, and ``scale_read`` says that the script has asked for it.
+    A clip ``by_the_script`` is not a framework's. With a ``given_norm``, its caller has computed the norm.
     """
 
     after: int
@@ -45,6 +66,9 @@ class Clipped(Event):
     scale: float = 1.0
     scale_read: bool = False
     gradients: Mapping[str, Stored] | None = None
+    by_value: Mapping[str, Stored] = field(default_factory=dict)
+    by_the_script: bool = False
+    given_norm: bool = False
 
 
 @dataclass(frozen=True)

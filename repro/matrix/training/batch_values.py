@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 import torch
 
-from ...record.abridged import projection
+from ...record import projection
 
 
 def _leaves(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
@@ -44,7 +44,7 @@ def _at_unit_size(tensor: Any) -> Any:
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).detach().double().reshape(-1)
     flat = flat.masked_fill(~torch.isfinite(flat), 0.0)  # as in an additive mask
     size = flat.norm().clamp(min=torch.finfo(flat.dtype).tiny)
-    return torch.cat([projection(flat / size), size.log1p()[None]]).cpu()
+    return torch.cat([projection.by_index(flat / size, torch.float64), size.log1p()[None]]).cpu()
 
 
 def values_of(batches: Any) -> Any:

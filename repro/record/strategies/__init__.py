@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Protocol, Sequence
+from typing import Any, Iterable, Protocol, Sequence
 
 from .ddp import Ddp
+from .flat import Flat
 from .fsdp2 import Fsdp2
 from .layout import HeldBack, Layout
-from .unknown import Unknown
 
 
 class Strategy(Protocol):
@@ -23,18 +23,12 @@ class Strategy(Protocol):
     def in_forward(self, parameter: Any) -> Any:
         """The tensor that the model computes with, or ``None`` if there has been none yet."""
 
-    def on_local_gradient(self, parameter: Any, arrived: Callable[[Any], None]) -> Callable[[], None]:
-        """Call ``arrived`` with each gradient of this rank's own samples, before any sync. Returns how to stop."""
-
-    def reduced_gradient(self, parameter: Any) -> Any:
-        """The gradient that the parameter holds now, which is the ranks' common one after a sync. Or ``None``."""
-
     def held_back(self, parameter: Any) -> HeldBack | None:
         """Whether a gradient of an earlier backward is still on its way to the parameter."""
 
 
 DDP: Strategy = Ddp()
-_ALL: tuple[Strategy, ...] = (Fsdp2(), Unknown(), DDP)
+_ALL: tuple[Strategy, ...] = (Fsdp2(), Flat(), DDP)
 
 
 def survey(modules: Sequence[Any]) -> dict[int, Any]:

@@ -1,8 +1,8 @@
-"""Every rank holds each parameter whole: under DDP, and in a script that syncs by hand."""
+"""The optimizer holds the tensors that the model computes with: under DDP, tensor parallelism, or a sync by hand."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 from .layout import HeldBack, Layout
 
@@ -21,13 +21,6 @@ class Ddp:
 
     def in_forward(self, parameter: Any) -> Any:
         return parameter
-
-    def on_local_gradient(self, parameter: Any, arrived: Callable[[Any], None]) -> Callable[[], None]:
-        # A tensor's hooks run before its gradient is accumulated, and DDP's reducer only after that.
-        return parameter.register_hook(arrived).remove
-
-    def reduced_gradient(self, parameter: Any) -> Any:
-        return parameter.grad if parameter.is_leaf else None
 
     def held_back(self, parameter: Any) -> HeldBack | None:
         return None

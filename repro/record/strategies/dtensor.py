@@ -41,3 +41,9 @@ def ranks_of_one_copy(tensor: Any) -> tuple[int, ...]:
     for placement, position in zip(tensor.placements, mesh.get_coordinate()):
         along.append(position if placement.is_replicate() else slice(None))
     return tuple(mesh.mesh[tuple(along)].flatten().tolist())
+
+
+def position(tensor: Any) -> tuple[int, ...]:
+    """Which slice this rank holds. Ranks with the same position hold copies."""
+    along = zip(tensor.placements, tensor.device_mesh.get_coordinate() or ())
+    return tuple(int(coordinate) for placement, coordinate in along if not placement.is_replicate())

@@ -7,7 +7,7 @@ without them makes ``check`` inconclusive.
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import torch
 
@@ -15,8 +15,6 @@ from .. import private_names
 from . import dtensor
 from .layout import HeldBack, Layout
 
-# What torchtitan and accelerate call the dimensions of a mesh along which ranks share out one sample.
-_WITHIN_A_SAMPLE = ("cp", "sp")
 _STATES = "torch.distributed._composable_state"
 
 
@@ -38,14 +36,6 @@ def _units(module: Any) -> list[Any]:
 def in_use() -> bool:
     """Whether ``fully_shard`` has been called."""
     return bool(getattr(sys.modules.get(_STATES), "_module_state_mapping", None))
-
-
-def _splits_samples(mesh: Any) -> bool:
-    if hasattr(mesh, "_get_root_mesh"):
-        root = mesh._get_root_mesh()
-    else:
-        root = torch.distributed.device_mesh._mesh_resources.get_root_mesh(mesh)
-    return any(name in _WITHIN_A_SAMPLE and size > 1 for name, size in zip(root.mesh_dim_names or (), root.shape))
 
 
 class Fsdp2:
@@ -71,27 +61,17 @@ class Fsdp2:
         unit, managed = self._managed[id(parameter)]
         mesh = managed.mesh_info.mesh
         policy = getattr(unit, "mp_policy", None) or managed.mp_policy  # each parameter has its own in torch 2.16
-        within_samples = _splits_samples(mesh)
         dtypes = filter(None, (policy.param_dtype, policy.reduce_dtype))
         return Layout(
-            readable=not (managed.is_dtensor or within_samples) and type(parameter._local_tensor) is torch.Tensor,
+            readable=not managed.is_dtensor and type(parameter._local_tensor) is torch.Tensor,
             copy=dtensor.ranks_of_one_copy(parameter),
-            peers=() if within_samples else tuple(mesh.mesh.flatten().tolist()),
+            peers=tuple(mesh.mesh.flatten().tolist()),
             coarse=any(torch.finfo(dtype).bits < 32 for dtype in dtypes),
             zeros_for_unused=bool(private_names.read(unit, "reduce_scatter_unused_params")),
         )
 
     def in_forward(self, parameter: Any) -> Any:
         return getattr(self._managed[id(parameter)].parameter, "_unsharded_param", None)
-
-    def on_local_gradient(self, parameter: Any, arrived: Callable[[Any], None]) -> Callable[[], None]:
-        gathered = self.in_forward(parameter)
-        if gathered is None or not gathered.requires_grad:  # its unit has not run
-            return lambda: None
-        return gathered.register_hook(arrived).remove
-
-    def reduced_gradient(self, parameter: Any) -> Any:
-        return parameter.grad
 
     def held_back(self, parameter: Any) -> HeldBack | None:
         unit, managed = self._managed[id(parameter)]

@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 @dataclass(frozen=True)
 class Layout:
-    """Gradients that are not ``readable`` must not be compared.
+    """It is ``readable`` if each element that this rank holds has a known index in the tensor of the forward.
 
     ``copy`` are the ranks whose shards make one whole with this rank's, and is empty if it holds the whole. ``peers``
-    are those that average their gradients with it, and so should each have samples of their own; none if that is not
-    known. It is ``coarse`` if it is used or reduced in 16 bits.
+    are those that average their gradients with it; none if that is not known. It is ``coarse`` if it is used or
+    reduced in 16 bits.
     """
 
     readable: bool = True

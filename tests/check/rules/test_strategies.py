@@ -49,10 +49,10 @@ def unused_by(ranks, gradient, **how):
     return run(script, wrap=None)
 
 
-def joined(*overtime, left=None, before=()):
+def joined(*after_join, left=None, before=()):
     """Rank 0 goes on alone, and then both take another step."""
     left = left or OutOfInputs("train.py:join")
-    return run(lambda rank: [*before, sound(rank), [] if rank else [*overtime], left, JoinEnded(), sound(rank)])
+    return run(lambda rank: [*before, sound(rank), [] if rank else [*after_join], left, JoinEnded(), sound(rank)])
 
 
 def alone(gradient, **changes):
@@ -137,7 +137,7 @@ def test_shards_add_up_to_the_whole():
 
 
 def test_the_steps_before_during_and_after_a_ranks_absence_are_judged():
-    assert (len(HALVED.steps), len(HALVED.overtime)) == (2, 1)
+    assert (len(HALVED.steps), len(HALVED.after_join)) == (2, 1)
     assert judge(HALVED.job).verdict == "match"
     assert judge(joined(alone(OWN[0]), left=BY_ACTIVE).job).verdict == "match"
     assert judge(joined(alone(OWN[0])).job).verdict == "inconclusive"

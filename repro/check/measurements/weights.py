@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...core.events.backward import BackwardRan, Term
 from ..evidence import Evidence, derived
 from .fits import FittedStep, fits
+from .multipliers import with_a_loss
 
 # Two weights count as equal below this ratio. A difference so small does not show in training.
 SPREAD = 1.01
@@ -76,7 +77,7 @@ def uneven_between_ranks(items: Peers) -> bool:
 
 def _by_line_and_kind(step: FittedStep) -> list[list[_TermsOfAKind]]:
     found = defaultdict(list)
-    for rank, window in enumerate(step.windows):
+    for rank, window in enumerate(step.fed):
         positions: Counter[str | None] = Counter()
         for backward in window.micro_batches:
             line = backward.location
@@ -112,9 +113,12 @@ def _pair_up(alike: Sequence[_TermsOfAKind]) -> list[Peers]:
     return groups
 
 
-def _comparable(items: Peers) -> bool:
-    """A multiplier that is itself trained may differ between ranks, so it can only speak for equal weights."""
-    on_several_ranks = items[0].rank != items[-1].rank
+def _comparable(items: Peers, alone: bool) -> bool:
+    """A multiplier that is itself trained may differ between ranks, so it can only speak for equal weights.
+
+    A rank is ``alone`` if no other has a loss, as in one pipeline.
+    """
+    on_several_ranks = items[0].rank != items[-1].rank or alone
     return on_several_ranks and (all(item.term.certain for item in items) or not uneven(items))
 
 
@@ -131,9 +135,9 @@ def _by_a_coefficient(items: Peers, shares: Sequence[float]) -> bool:
 
 
 def _weigh(step: FittedStep) -> WeighedStep:
-    groups, doubtful = [], False
+    groups, doubtful, alone = [], False, len(with_a_loss(step.fed)) == 1
     for alike in _by_line_and_kind(step):
-        for items in filter(_comparable, _pair_up(alike)):
+        for items in (items for items in _pair_up(alike) if _comparable(items, alone)):
             if uneven_between_ranks(items) and _by_a_coefficient(items, step.fit.shares):
                 doubtful = True
             else:

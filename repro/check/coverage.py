@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core import parity
-from ...core.events.data import OutOfInputs
-from ...core.events.process import Blind
-from ...core.text import some
-from ...core.trace import Trace
-from ...launch.supervisor import Stop
-from ..derived.agreement import agreement
-from ..derived.parallelism import obstacle
-from ..evidence import Evidence
-from ..failures.ending import collapse, failures
-from ..failures.hindrance import Hindrance
-from ..finding import Doubt, Gap, Limit
-from ..rule import Found, Needs, Topic, rule
+from ..core import parity
+from ..core.events.data import OutOfInputs
+from ..core.events.model import Wrapped
+from ..core.events.process import Blind
+from ..core.events.sharding import Exchanged, Sharded
+from ..core.events.updates import InnerLoopSeen, StepBegan
+from ..core.text import some
+from ..core.trace import Trace
+from ..launch.supervisor import Stop
+from .evidence import Evidence, derived
+from .failures.ending import collapse, failures
+from .failures.hindrance import Hindrance
+from .finding import Doubt, Gap, Limit
+from .measurements.replicas import peers
+from .rule import Found, Needs, Topic, rule
 
 # gloo's threads do this now and then as Python shuts down, after all the training.
 _ABORT_AT_EXIT = "terminate called without an active exception"
@@ -93,18 +95,29 @@ def ended_without_a_cause(evidence: Evidence) -> Iterator[Found]:
         yield Gap(f"the command exited with status {job.status}, although no rank was seen to fail", Doubt.ENDED_EARLY)
 
 
+@derived
+def obstacle(evidence: Evidence) -> str:
+    """Why the steps cannot be compared, or the empty string."""
+    watched = {rank.number for rank in evidence.job.ranks}
+    if not all(watched.issuperset(shard.copy) for shard in evidence.of(Sharded)):
+        return "some shards are on ranks that were not watched"
+    if any(window.began.in_backward for window in evidence.windows):
+        return "the optimizer steps within the backward"
+    groups = set(map(len, peers(evidence)[0].values())) - {0}
+    if groups and max(groups) < evidence.world and not evidence.of(Exchanged):
+        return "groups of ranks exchange nothing, and may train separate models"
+    return ""
+
+
 @rule(Topic.RUN, Needs.A_RANK)
-def not_data_parallel(evidence: Evidence) -> Iterator[Found]:
+def steps_not_comparable(evidence: Evidence) -> Iterator[Found]:
     if evidence.steps and not evidence.of(Blind) and obstacle(evidence):
-        yield Gap(
-            f"gradients and weights: {obstacle(evidence)}, and only DDP, FSDP2 and a sync by hand can be judged",
-            Doubt.UNKNOWN_STRATEGY,
-        )
+        yield Gap(f"gradients and weights: {obstacle(evidence)}", Doubt.UNKNOWN_STRATEGY)
 
 
 @rule(Topic.RUN, Needs.A_RANK)
 def later_steps(evidence: Evidence) -> Iterator[Found]:
-    job, rest = evidence.job, f"everything after optimizer step {len(evidence.steps) + len(evidence.overtime)}"
+    job, rest = evidence.job, f"everything after optimizer step {len(evidence.steps) + len(evidence.after_join)}"
     if job.refusals.write:
         yield Limit(f"{rest}: {job.refusals.write.explanation}")
     elif not job.finished:
@@ -120,19 +133,18 @@ def went_on_without_a_server(evidence: Evidence) -> Iterator[Found]:
 
 @rule(Topic.SCOPE)
 def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
-    parting = agreement(evidence).parting
-    if parting:
-        yield Limit(f"the comparison with one process from step {parting.difference.step}, where the ranks part")
-    if evidence.ignored:
-        yield Limit(f"{some(sorted(evidence.ignored))}, which DDP was told to ignore")
-    if evidence.private:
-        yield Limit(f"{some(sorted(evidence.private))}, trained by an inner loop or on some ranks only")
+    """Whatever is trained and not compared is a gap. An inner loop's tensors are samples rather than weights."""
+    inner_loops = {loop.location for loop in evidence.of(InnerLoopSeen)}
+    trained = {name: began.built for began in evidence.of(StepBegan) for name in began.trainable}
+    if inner := sorted(name for name in evidence.private if trained[name] in inner_loops):
+        yield Limit(f"{some(inner)}, which an inner loop trains")
+    if private := sorted(evidence.private.difference(inner)):
+        yield Gap(f"{some(private)}, which only some ranks train", Doubt.TRAINED_ON_SOME_RANKS)
+    if frozen := sorted({name for wrap in evidence.of(Wrapped) for name in wrap.ignored} - trained.keys()):
+        yield Limit(f"{some(frozen)}, which are not trained, and which DDP was told to ignore")
 
 
 @rule(Topic.SCOPE, Needs.A_RANK)
 def never_checked(evidence: Evidence) -> Iterator[Found]:
-    yield Limit("evaluation, and buffers that do not enter the loss, such as BatchNorm's statistics")
-    yield Limit(
-        "choices that look the same on purpose: a constant factor on the loss or the learning rate, and a loss or "
-        "layer that compares the samples of one rank's batch"
-    )
+    yield Limit("evaluation, BatchNorm's statistics over each rank's own batch, and buffers that do not enter the loss")
+    yield Limit("a constant factor on the loss or the learning rate, which may be meant")

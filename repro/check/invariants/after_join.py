@@ -1,4 +1,4 @@
-"""The steps that some ranks take under ``Join``, after the others have run out of inputs."""
+"""The mean, in the steps that some ranks take under ``Join``, after the others have run out of inputs."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ from ...catalogue.entries import join_accumulation, join_comm_hook, join_unused_
 from ...core import parity
 from ...core.events.backward import Expecting
 from ...core.events.model import CommHookRegistered
-from ...core.outcome import Comparison
 from ..causes.unused import moved_by_zeros
-from ..derived.agreement import exempt
-from ..derived.fits import fits, replay
-from ..derived.multipliers import near
 from ..evidence import Evidence, agree
 from ..finding import Doubt, Finding, Gap, Limit, Verified
-from ..replay import Fit
+from ..measurements.agreement import exempt
+from ..measurements.fits import Fit, fit, fits
+from ..measurements.multipliers import near
+from ..measurements.replay import Replay, When
 from ..rule import Found, Needs, Topic, rule
-from ..step_alignment import Overtime
+from ..step_alignment import AfterJoin
 from ..windows import Window
 
 
-def _finding(bug: Bug, step: Overtime, seen: str, detail: str, names: tuple[str, ...] = ()) -> Finding:
+def _finding(bug: Bug, step: AfterJoin, seen: str, detail: str, names: tuple[str, ...] = ()) -> Finding:
     number = step.windows[0].number
     summary = f"{seen} at optimizer step {number}, when a rank has run out of inputs"
     return Finding(bug, summary, detail, step.left.location, number, names)
@@ -35,7 +34,7 @@ def _synced_backwards(window: Window) -> int:
     return count
 
 
-def _ranks_agree(evidence: Evidence, step: Overtime) -> bool:
+def _ranks_agree(evidence: Evidence, step: AfterJoin) -> bool:
     for field in ("gradients", "before", "after"):
         tensors = []
         for window in step.windows:
@@ -46,17 +45,18 @@ def _ranks_agree(evidence: Evidence, step: Overtime) -> bool:
     return True
 
 
-def _wrong_sum(evidence: Evidence, step: Overtime, fit: Fit) -> Finding | Gap | None:
+def _wrong_sum(evidence: Evidence, step: AfterJoin, replayed: Replay, fitted: Fit) -> Finding | Gap | None:
     """Against the sum of the remaining ranks' own gradients, divided as the script has asked."""
     first, remaining = step.windows[0], len(step.windows) / evidence.world
     usual = fits(evidence).steps[0].fit.shares[0] if fits(evidence).steps else 1.0
     wanted = usual * (remaining if step.left.divides_by_all else 1.0)
-    if fit.measure.holds and all(near(share, wanted) for share in fit.shares):
+    shares = [fitted.shares[window.position] for window in step.windows]
+    if fitted.when and all(near(share, wanted) for share in shares):
         return None
-    measure = replay(evidence, step.windows).against(lambda rank, backward: wanted, Comparison.REPLAY)
+    measure = replayed.against(replayed.total(fitted.when or When.AT_THE_STEP), lambda position, backward: wanted)
     seen = f"gradients differ from one process (relative difference {measure.error:.2g})"
     if not step.left.divides_by_all and evidence.of(CommHookRegistered):
-        if _synced_backwards(first) > 1 or near(fit.shares[0], usual * remaining):
+        if _synced_backwards(first) > 1 or near(shares[0], usual * remaining):
             detail = "asks to divide by the ranks that still train, and the hook divides by all"
             return _finding(join_comm_hook.BUG, step, seen, detail, measure.parameters)
     elif step.left.divides_by_all and _synced_backwards(first) > 1:
@@ -69,17 +69,17 @@ def _keeps_zeros(evidence: Evidence) -> bool:
     return any(map(moved_by_zeros, evidence.steps))
 
 
-@rule(Topic.SYNC, Needs.STEPS_OF_EVERY_RANK)
+@rule(Topic.MEAN, Needs.STEPS_OF_EVERY_RANK)
 def steps_after_a_rank_ran_out(evidence: Evidence) -> Iterator[Found]:
     measures = []
-    for step in evidence.overtime:
+    for step in evidence.after_join:
         if step.left.zero:
             detail = "has that rank step its shard of the optimizer, without the others' gradient"
             yield _finding(join_zero_stale_shard.BUG, step, "a part of the model gets a stale update", detail)
             return
         if step.windows[0].step.skipped:
             continue
-        replayed = replay(evidence, step.windows)
+        replayed = Replay(evidence, step.windows)
         if replayed.unseen or not _ranks_agree(evidence, step):
             why = "have gradients from no backward of theirs" if replayed.unseen else "differ, or are not finite"
             yield Gap(f"the steps after a rank has run out of inputs: the other ranks {why}", Doubt.GRADIENTS_CHANGED)
@@ -89,11 +89,11 @@ def steps_after_a_rank_ran_out(evidence: Evidence) -> Iterator[Found]:
             yield _finding(join_unused_zero_gradient.BUG, step, "parameters that no rank has used move", detail, names)
             return
         if not replayed.empty:
-            fit = replayed.fit()
-            if wrong := _wrong_sum(evidence, step, fit):
+            fitted = fit(evidence, replayed)
+            if wrong := _wrong_sum(evidence, step, replayed, fitted):
                 yield wrong
                 return
-            measures.append(fit.measure)
+            measures.append(fitted.measure)
     if measures:
         yield Verified.by("under Join, the gradient is the remaining ranks' sum, divided as it was told", measures)
         yield Limit("the weight of each sample in the steps after a rank has run out of inputs")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
-from ..core.sketches import Sketches
-from ..core.trace import Stored
+from ...core.sketches import Sketches
+from ...core.trace import Stored
 
 _Widths = tuple[tuple[str, int], ...]
 
@@ -45,8 +45,11 @@ class Columns:
     widths: _Widths
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Stored | None], left_out: Collection[str]) -> Columns:
-        return cls(tuple(column for column in _in_a_row(tensors)[0] if column[0] not in left_out))
+    def of(cls, by_rank: Iterable[Mapping[str, Stored | None]], left_out: Collection[str] = ()) -> Columns:
+        """For all that any of them has."""
+        layouts = dict.fromkeys(each.widths if isinstance(each, Sketches) else _in_a_row(each)[0] for each in by_rank)
+        columns = dict.fromkeys(column for layout in layouts for column in layout)
+        return cls(tuple(column for column in columns if column[0] not in left_out))
 
     @functools.cached_property
     def names(self) -> list[str]:

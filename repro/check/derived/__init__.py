@@ -1,1 +1,0 @@
-"""What several rules ask of the evidence. A function under ``@derived`` is computed once for a run."""

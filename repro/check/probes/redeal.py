@@ -1,0 +1,175 @@
+"""The experiment that deals one global batch to the ranks in several ways. One process could not tell them apart.
+
+It takes the place of the script's steps after the watched ones. The training loader gives the same samples again and
+again, and no optimizer steps, so the weights stay as they are. Each way of dealing lasts two rounds of batches and
+steps, because a framework may have fetched a batch ahead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import random
+import sys
+from typing import Any, Callable, Iterable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.data import dataloader
+
+from ...core.events.experiments import Deal, LayerOutput, RedealBegan, Redealt
+from ...record.recorder import Patches
+from . import places
+from .collectives import Collectives
+from .journal import RankJournal
+from .sketch import Sketchbook, is_coarse, tensors_in
+from .survey import fingerprints
+from .tensors import held_by, local
+
+_ROUNDS = (None, None, Deal.AS_IT_WAS, None, Deal.SHUFFLED_WITHIN_RANKS, None, Deal.ACROSS_RANKS)  # what each measures
+_MOST_LAYERS = 2000  # calls in one round: the first that differs is wanted
+_KEY = "ddp-repro/batch"
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+
+
+def _batches_of_all_ranks(own: list[int]) -> list[list[int]]:
+    """Each once, since the ranks that hold one model between them have the same. A store needs no device."""
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"{_KEY}/{dist.get_rank()}", json.dumps(own))
+    if not dist.get_rank():
+        found = [store.get(f"{_KEY}/{rank}") for rank in range(dist.get_world_size())]
+        store.set(_KEY, json.dumps([json.loads(batch) for batch in dict.fromkeys(found)]))
+    return [batch for batch in json.loads(store.get(_KEY)) if batch]
+
+
+def _deals(own: list[int], batches: list[list[int]]) -> dict[Deal, list[int]]:
+    pool = [index for batch in batches for index in batch]
+    mixed = [index for first in range(len(batches)) for index in pool[first :: len(batches)]]
+    start = sum(map(len, batches[: batches.index(own)]))
+    shuffled = random.Random(0).sample(own, len(own))
+    return {
+        Deal.AS_IT_WAS: own,
+        Deal.SHUFFLED_WITHIN_RANKS: own[::-1] if shuffled == own else shuffled,
+        Deal.ACROSS_RANKS: mixed[start : start + len(own)],
+    }
+
+
+def _without_dropout(original: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
+    return input.clone()
+
+
+def _attend_to_all(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 4:  # after the query, the key, the value and the mask
+        return original(*args[:4], 0.0, *args[5:], **kwargs)
+    return original(*args, **{**kwargs, "dropout_p": 0.0})
+
+
+def _normalise_each_alone(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """BatchNorm mixes the samples of a rank on purpose, and would hide all else. Its running statistics do not."""
+    if len(args) > 5 and args[1] is not None:  # torch's modules pass all by position
+        channels = torch.ones_like(args[2])  # and not the rank's own, which only DDP makes equal
+        return original(args[0], 0 * channels, channels, *args[3:5], False, *args[6:], **kwargs)
+    return original(*args, **kwargs)
+
+
+class Redeal:
+    def __init__(
+        self, journal: RankJournal, loader: Any, deals: dict[Deal, list[int]], collectives: Collectives, then: Any
+    ) -> None:
+        self._journal, self._loader, self._deals = journal, loader, deals
+        self._collectives, self._then = collectives, then
+        self._patches = Patches()
+        self._round, self._stepped = 0, True
+        self._layers: list[LayerOutput] = []
+        self._coarse = False
+        self.running = True
+
+    @classmethod
+    def start(
+        cls, journal: RankJournal, training: Any, collectives: Collectives, then: Callable[[], None]
+    ) -> Redeal | None:
+        """``None`` where the batches have no indices, or there is nothing to deal. ``then`` is called at its end."""
+        asked = training.asked[max(0, training.drawn - 2)] if training and training.asked else None  # a full one
+        own = []
+        with contextlib.suppress(TypeError, ValueError):
+            own = [int(index) for index in asked] if isinstance(asked, list) else []
+        journal.go_ahead(journal.park)  # from here a rank may wait for others, which is no hang of the script's
+        try:
+            batches = _batches_of_all_ranks(own)
+            if not own or len(batches) < 2 or min(map(len, batches)) < 2:
+                return None
+            redeal = cls(journal, training.loader, _deals(own, batches), collectives, then)
+            contents = fingerprints(redeal._batch([batch[0] for batch in batches[:2]]))
+        except Exception:  # the dataset may not be readable outside its workers
+            return None
+        journal.trace.write(RedealBegan(f"{len(training.loader.dataset)} {contents}"))
+        redeal._install()
+        return redeal
+
+    def _install(self) -> None:
+        self._patches.around(dataloader._BaseDataLoaderIter, "__next__", self._next)
+        self._patches.around(torch.nn.Module, "__call__", self._call)
+        self._patches.around(F, "batch_norm", _normalise_each_alone)
+        for name in filter(vars(F).__contains__, _DROPOUTS):
+            self._patches.around(F, name, _without_dropout)
+        if hasattr(F, "scaled_dot_product_attention"):  # from torch 2.0
+            self._patches.around(F, "scaled_dot_product_attention", _attend_to_all)
+        if "torch._dynamo" in sys.modules and hasattr(getattr(torch, "compiler", None), "set_stance"):
+            with contextlib.suppress(RuntimeError):  # or these patches would have every graph compiled again
+                torch.compiler.set_stance("force_eager")
+
+    def _batch(self, indices: list[int]) -> Any:
+        """Each sample from a seed of its own, so that it is augmented alike on whichever rank it lands."""
+        samples = []
+        for index in indices:
+            _seed(index % 2**32)
+            samples.append(self._loader.dataset[index])
+        _seed(0)  # what is drawn once for a batch is then the same on all ranks
+        return self._loader.collate_fn(samples)
+
+    def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
+        if iterator._dataset is not self._loader.dataset:
+            return original(iterator)
+        if self._stepped:
+            self._round, self._stepped, self._layers = self._round + 1, False, []
+        if self._round == len(_ROUNDS):
+            self.running = False
+            self._patches.undo()
+            self._then()
+            return next(iterator)
+        return self._batch(self._deals[next(filter(None, _ROUNDS[self._round :]))])
+
+    def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        exchanges = self._collectives.exchanges
+        output = original(module, *args, **kwargs)
+        if _ROUNDS[self._round] and len(self._layers) < _MOST_LAYERS and torch.is_grad_enabled():
+            with contextlib.suppress(Exception):  # it only names the place
+                values = local(next(filter(torch.is_floating_point, tensors_in(output)))).detach()
+                self._coarse |= is_coarse(values)
+                if values.dim():  # a rank's loss changes with its samples
+                    squares, exchanged = float(values.float().norm()) ** 2, exchanges != self._collectives.exchanges
+                    layer = LayerOutput(type(module).__name__, places.here(), values.numel(), squares, exchanged)
+                    self._layers.append(layer)
+        return output
+
+    def in_place_of_a_step(self, optimizer: Any, closure: Any, gradient_of: Callable[[Any, Any], Any]) -> Any:
+        with torch.enable_grad():
+            loss = closure() if callable(closure) else None
+        self._stepped, deal = True, _ROUNDS[self._round]
+        if deal:
+            gradients: Iterable[tuple[str, Any]] = (
+                (str(position), gradient_of(optimizer, held)) for position, held in enumerate(held_by(optimizer))
+            )
+            stored = Sketchbook(gradients).store(self._journal.trace)
+            self._journal.trace.write(Redealt(deal, stored, tuple(self._layers), self._coarse))
+            self._layers = []
+        self._journal.advance()
+        return loss

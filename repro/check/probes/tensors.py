@@ -1,0 +1,58 @@
+"""Reaches the tensors of a script: those that an optimizer holds, and those at the ends of an autograd graph."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import torch
+
+from . import places
+
+
+def local(tensor: Any) -> Any:
+    """The part of a DTensor that this rank holds, or a plain tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def held_by(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def laid_out_like(gradient: Any, weight: Any) -> Any:
+    """A DTensor's gradient may still be a partial sum. The optimizer would reduce it in the same way."""
+    if hasattr(gradient, "placements") and gradient.placements != getattr(weight, "placements", gradient.placements):
+        return gradient.redistribute(placements=weight.placements)
+    return gradient
+
+
+def leaves_behind(roots: Iterable[Any]) -> list[Any]:
+    """The parameters that a backward from these tensors would reach, in an order that only the graph decides."""
+    nodes, seen, leaves = [root.grad_fn for root in roots], set(), []
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes.extend(following for following, _ in node.next_functions)
+            if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+                leaves.append(node.variable)
+    return leaves
+
+
+def hook_first(tensor: Any, hook: Callable[[Any], Any]) -> Callable[[], None]:
+    """Register a hook that runs before those that the tensor has. Returns how to remove it."""
+    earlier = list(tensor._backward_hooks or ())
+    handle = tensor.register_hook(hook)
+    for key in earlier:  # autograd ignores move_to_end
+        tensor._backward_hooks[key] = tensor._backward_hooks.pop(key)
+    remove: Callable[[], None] = handle.remove
+    return remove
+
+
+def lines_of_hooks(tensor: Any) -> list[str | None]:
+    """Where each hook on the tensor's gradient is written, apart from ours."""
+    lines = []
+    for hook in (tensor._backward_hooks or {}).values():
+        code = getattr(getattr(hook, "func", hook), "__code__", None)
+        if code is None or not places.ours(code.co_filename):
+            lines.append(code and places.choose([(code.co_filename, code.co_firstlineno)]))
+    return lines

@@ -1,1 +1,0 @@
-"""One pure rule for each kind of fault. ``rulebook`` finds them by listing this folder."""

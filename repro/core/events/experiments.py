@@ -1,0 +1,60 @@
+"""What a rank reports of the experiments that ``check`` makes with a script, beyond watching it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Mapping
+
+from ..stored import Stored
+from . import Event
+
+
+class Deal(Enum):
+    """How one global batch is given to the ranks. The second way shows the noise that the third must exceed."""
+
+    AS_IT_WAS = auto()
+    SHUFFLED_WITHIN_RANKS = auto()
+    ACROSS_RANKS = auto()
+
+
+@dataclass(frozen=True)
+class RedealBegan(Event):
+    """Ranks with the same ``dataset`` mean the same sample by the same index."""
+
+    dataset: str
+
+
+@dataclass(frozen=True)
+class LayerOutput:
+    """The sum of its ``squares`` does not depend on the order of the samples. It ``exchanged`` values with a rank."""
+
+    kind: str
+    location: str | None
+    elements: int
+    squares: float
+    exchanged: bool = False
+
+
+@dataclass(frozen=True)
+class Redealt(Event):
+    """An optimizer would have stepped on these gradients. It is ``coarse`` if a layer ran in 16 bits."""
+
+    deal: Deal
+    gradients: Mapping[str, Stored | None]
+    layers: tuple[LayerOutput, ...] = ()
+    coarse: bool = False
+
+
+@dataclass(frozen=True)
+class TrialStep(Event):
+    """Comes before each ``Step`` on made-up gradients. ``norms`` are exact, and in the order of the step's gradients.
+
+    ``limits`` are the lines and limits of torch's clips. ``edit`` is the script's last line that scaled a tensor.
+    """
+
+    shifted: bool
+    backwards: int
+    norms: tuple[float, ...]
+    limits: tuple[tuple[str | None, float], ...] = ()
+    edit: str | None = None
