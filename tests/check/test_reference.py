@@ -51,7 +51,11 @@ def test_a_gradient_that_one_process_would_not_hand_over_is_found(fault, check, 
 
 @pytest.mark.parametrize(
     ("case", "proof"),
-    [("sound", "one process hands"), ("squares_added fsdp2", "one process hands"), ("sound_never_alone", "alike")],
+    [
+        ("sound", "one process hands"),
+        ("squares_added fsdp2", "one process hands"),
+        ("sound_never_alone", "moving gradient"),
+    ],
 )
 def test_hooks_and_clipping_that_one_process_would_do_alike_are_verified(case, proof, check, forked, scripts):
     result = check(*forked, scripts / "handed_over.py", *case.split())

@@ -1,4 +1,4 @@
-"""FSDP2, HSDP, Join, and strategies whose gradients cannot be read."""
+"""FSDP2, HSDP, Join, and the strategies beside them."""
 
 from importlib.metadata import version
 
@@ -18,7 +18,7 @@ CASES = {
     "rank_branch": (2, "mismatch", ["fsdp2-rank-branch"]),
     "unused_zeros": (2, "mismatch", ["fsdp-unused-zero-gradient"]),
     "first_fsdp_same_data": (2, "mismatch", ["unsharded-data"]),
-    "tensor_parallel": (4, "inconclusive", []),
+    "tensor_parallel": (4, "match", []),
     "skipped_bucket": (2, "mismatch", ["skip-unused-divides-gradient"]),
     "joined": (2, "match", []),
     "joined_synced_twice": (2, "mismatch", ["join-accumulation"]),

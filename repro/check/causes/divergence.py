@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...catalogue.entries import (
     backward_inside_forward,
@@ -24,9 +24,9 @@ from ...catalogue.entries import (
 from ...core.events.backward import BackwardRan, Caller, Expecting, WrapperState
 from ...core.events.model import OutsiderCalled, Unfrozen, WeightsLoaded, Wrapped
 from ...core.events.updates import SchedulerStepped
-from ...core.trace import Trace
+from ...core.trace import Stored, Trace
 from ..evidence import Evidence, agree_on
-from ..measurements.agreement import Apart, Divergence
+from ..measurements.agreement import Apart, Divergence, by_label
 from ..measurements.replicas import replicas, weights_before
 from ..wholes import copies_of
 from ..windows import Window, Windows
@@ -55,7 +55,7 @@ def of(evidence: Evidence, found: Divergence) -> Cause:
         return Cause(not_finite.BUG, "gives NaN or infinity", first.last.loss_location if first.last else None)
     if found.how is Apart.IN_GRADIENTS:
         return why_gradients(evidence, windows, name)
-    if found.how is Apart.IN_WEIGHTS and not agree_on(name, before):
+    if found.how is Apart.IN_WEIGHTS and not _agree_on(evidence, name, windows, before):
         return _why_weights_before(evidence, first, name)
     scales = found.how is Apart.IN_LOSS_SCALE
     if first.joins and evidence.after_join:
@@ -78,6 +78,13 @@ def changed_after_a_step(evidence: Evidence, used_at: str | None) -> Cause:
     return Cause(rank_local_update.BUG, detail * bool(used_at), used_at, advice)
 
 
+def _agree_on(evidence: Evidence, name: str, windows: Windows, tensors: Sequence[Mapping[str, Stored]]) -> bool:
+    """Whether these ranks' copies of the first one's parameter were the same, whatever they call it."""
+    label = replicas(evidence).label(windows[0].position, name)
+    labelled = [by_label(evidence, window.position, held) for window, held in zip(windows, tensors)]
+    return len(labelled) == len(windows) and all(label in held for held in labelled) and agree_on(label, labelled)
+
+
 def _wraps_of(name: str, evidence: Evidence, before: int | None = None) -> list[Wrapped]:
     return [wrap for wrap in evidence.of(Wrapped, before) if name in wrap.parameters]
 
@@ -94,9 +101,9 @@ def why_gradients(evidence: Evidence, windows: Windows, name: str) -> Cause:
     if wraps and name in wraps[-1].ignored:
         detail = "builds DDP, which was told to ignore them, so they are never averaged"
         return Cause(parameters_outside_ddp.BUG, detail, wraps[-1].location, _SYNC_BY_HAND)
-    if not wraps and first.clips and agree_on(name, (w.clips[0].gradients or {} for w in windows if w.clips)):
+    if not wraps and _agree_on(evidence, name, windows, [w.clips[0].gradients or {} for w in windows if w.clips]):
         return Cause(shard_local_scale.BUG, "clips by the norm of what this rank holds", first.clips[0].location)
-    if not wraps and first.last and agree_on(name, (w.last.after for w in windows if w.last)):
+    if not wraps and _agree_on(evidence, name, windows, [w.last.after for w in windows if w.last]):
         detail = "steps on gradients that were changed after the backward, differently on each rank"
         return Cause(rank_local_update.BUG, detail, first.began.location)
     if not wraps:

@@ -57,7 +57,9 @@ def _scaled_apart(evidence: Evidence, step: FittedStep) -> Finding | Gap | None:
     odd = odd_factor(replayed)
     if odd and _is_a_count_of_ranks(evidence, odd[1]) and not claimed.keys() >= {*replayed.columns.names}:
         names, factor, measure = odd
-        summary = f"some gradients are {factor:.3g} times too large, against the rest, from step {step.number}"
+        summary = (
+            f"some gradients are {factor:.3g} times what the rest would make them, from optimizer step {step.number}"
+        )
         if evidence.of(GradientDropped) and len(replicas(evidence).models) == evidence.world:
             return Gap(f"{some(names)}: {summary}, which a hand-written backward may make up for")
         line, advice = first.began.collectives.get("all_reduce") or first.began.location, _OWN_SHARDS
@@ -90,7 +92,7 @@ def _script_may_have_meant_it(evidence: Evidence, step: FittedStep) -> bool:
 
 def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | Gap | Measure]:
     replayed = replay(evidence, step)
-    seen = replayed.against(replayed.total(When.AT_THE_STEP), evenly, Comparison.LARGE_BATCH)
+    seen = replayed.against(replayed.unclipped, evenly, Comparison.LARGE_BATCH)
     first_sync = factor_of_first_sync(step.windows)  # a hook's factor is applied to the earlier micro-batches again
     cause = (
         sharding.fault_of_fsdp2(evidence, step.windows)

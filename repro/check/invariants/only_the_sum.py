@@ -96,10 +96,10 @@ def _pairs(evidence: Evidence) -> list[tuple[list[Taken], Taken]]:
 
 
 def _gradient_against_one_process(evidence: Evidence, step: FittedStep) -> Found:
-    labels, bound, errors = replicas(evidence).labels, trials.bound(evidence), []
+    bound, errors = trials.bound(evidence), []
     why = evidence.job.why_not_alone or "the script does not take the same steps alone"
-    for ours, theirs in _pairs(evidence):
-        ratio = ours[0].norm(labels) / theirs.norm([{}]) if theirs.norm([{}]) else math.nan
+    for (ours, theirs), labels in zip(_pairs(evidence), trials.labels_by_optimizer(evidence)):
+        ratio = ours[0].norm(labels) / theirs.norm() if theirs.norm() else math.nan
         repeats = len(ours) > 1 and change(ours[1].gradients(), ours[0].gradients()) <= bound
         alike = ours[0].reports[0].backwards == theirs.reports[0].backwards
         if abs(ratio - 1) <= bound:

@@ -104,7 +104,7 @@ def _shares_by_replica(evidence: Evidence, replayed: Replay, seen: Any) -> tuple
 def fit(evidence: Evidence, replayed: Replay) -> Fit:
     mean, given = replayed.add_up(evenly)[0], replayed.total(When.AT_THE_STEP)
     totals = {when: total for when in When if (total := replayed.total(when)) is not None}
-    unclipped = totals.get(When.BEFORE_CLIPPING, given)
+    unclipped = replayed.unclipped
     for weighed, (when, total) in itertools.product((False, True), totals.items()):
         shares = (factor_between(total, mean),) * len(evidence.traces)
         if weighed and len(replayed.models) > 1 and numpy.isfinite(mean).all():

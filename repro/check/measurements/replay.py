@@ -150,6 +150,12 @@ class Replay:
             self._totals[when] = self._total(when)
         return self._totals[when]
 
+    @property
+    def unclipped(self) -> Any:
+        """The total that reached torch's clipping, or else the step."""
+        before = self.total(When.BEFORE_CLIPPING)
+        return self.total(When.AT_THE_STEP) if before is None else before
+
     def _total(self, when: When) -> Any:
         windows = (*self._windows, *self._earlier) if when is When.AT_THE_STEP else self._windows
         ranks = list(filter(None, (_held(window, when) for window in windows)))

@@ -194,6 +194,25 @@ class _Labeller:
         return _grouped(len(self._starts), keys)
 
 
+def _tie_across_stages(evidence: Evidence, starts: Sequence[_Start], labels: Sequence[dict[str, str]]) -> None:
+    """Weights that start alike are tied if they get the same gradient, or if they are a table of embeddings.
+
+    Any others may only have come from the same seed.
+    """
+    firsts: dict[Hashable, str] = {}
+    trained = []
+    for position, start in enumerate(starts):
+        tables = {table.parameter for table in evidence.traces[position].of(Embedding)}
+        for name in sorted(start.gradients.keys() & start.weights.keys()):
+            weight, label = start.weights[name], labels[position].get(name, name)
+            trained.append((position, name, weight.digest))
+            labels[position][name] = firsts.setdefault((weight.digest, min(start.gradients[name])), label)
+            if name in tables and weight.norm:
+                firsts.setdefault(weight.digest, label)
+    for position, name, digest in trained:
+        labels[position][name] = firsts.get(digest, labels[position][name])
+
+
 def _labels(evidence: Evidence, starts: Sequence[_Start], stages: Mapping[int, int]) -> list[dict[str, str]]:
     labels: list[dict[str, str]] = [{} for _ in starts]
     if not evidence.of(Exchanged) and not evidence.of(Sliced):
@@ -204,13 +223,8 @@ def _labels(evidence: Evidence, starts: Sequence[_Start], stages: Mapping[int, i
         for number, ranks in enumerate(classes if len(classes) > 1 else ()):
             for position in ranks:
                 labels[position][name] = f"{name}{_SHARD}{number}"
-    tables = {}  # another stage that starts with the very table of embeddings is tied to it
-    for position, trace in enumerate(evidence.traces if stages else ()):
-        for name in {table.parameter for table in trace.of(Embedding)}.intersection(starts[position].weights):
-            if starts[position].weights[name].norm:
-                tables[starts[position].weights[name].digest] = labels[position].get(name, name)
-    for position, start in enumerate(starts if tables else ()):
-        labels[position] |= {name: tables[held.digest] for name, held in start.weights.items() if held.digest in tables}
+    if stages:
+        _tie_across_stages(evidence, starts, labels)
     return labels
 
 

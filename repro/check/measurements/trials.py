@@ -49,12 +49,13 @@ class Taken:
             moves.append({name: step.after[name].load().astype(float) - step.before[name].load() for name in names})
         return _added(moves)
 
-    def norm(self, labels: Sequence[Mapping[str, str]]) -> float:
-        """Of the whole gradient, exactly. Ranks that have a tensor's very bits hold copies of it."""
+    def norm(self, labels: Sequence[Sequence[str]] = ()) -> float:
+        """Of the whole gradient, exactly. Tensors with the same bits are copies, unless their ``labels`` differ."""
         norms = {}
         for position, (report, step) in enumerate(zip(self.reports, self.steps)):
-            for (name, held), norm in zip(step.gradients.items(), report.norms):
-                norms[labels[position].get(name, name), held and held.digest] = norm
+            names = labels[position] if labels else step.gradients
+            for name, held, norm in zip(names, step.gradients.values(), report.norms):
+                norms[name, held and held.digest] = norm
         return math.hypot(*norms.values())
 
 
@@ -83,6 +84,14 @@ def steps_by_optimizer(job: WatchedJob | None) -> list[list[Taken]]:
         if not steps[0].skipped and all(math.isfinite(norm) for report in reports for norm in report.norms):
             found.setdefault(tuple(steps[0].gradients), []).append(Taken(reports, steps))
     return list(found.values())
+
+
+def labels_by_optimizer(evidence: Evidence) -> list[list[list[str]]]:
+    """In the same order: for each rank, the labels of the optimizer's tensors, which a trial knows by position."""
+    firsts = {tuple(windows[0].step.gradients): windows for windows in reversed(evidence.steps)}
+    label = replicas(evidence).label
+    in_order = sorted(firsts.values(), key=lambda windows: windows[0].number)
+    return [[[label(each.position, name) for name in each.step.gradients] for each in windows] for windows in in_order]
 
 
 def bound(evidence: Evidence) -> float:

@@ -192,7 +192,8 @@ class Collectives:
     def _follow(self, name: str, source: Any, gathered: Any) -> None:
         if not isinstance(source, torch.Tensor) or not source.is_floating_point():
             return
-        if gathered is None and source.grad_fn is None:
+        within, node = _enclosing_function()
+        if gathered is None and source.grad_fn is None and node is None:
             return
         location, features = places.here(), gathered is not None and source.dim() > 1
 
@@ -203,10 +204,9 @@ class Collectives:
             if features:
                 self._tell_once(GatherInLoss(location))
 
-        within, node = _enclosing_function()
         if within:
             if node is not None:
-                self._follow_function(node, report, in_loss)
+                self._follow_function(node, report, in_loss, summed=gathered is None)
         elif gathered is None:
             scalar = source.numel() == 1
             source.register_hook(lambda gradient: report(scalar=scalar))
@@ -228,7 +228,9 @@ class Collectives:
             self._origins.append(flow.Origin(entered, ends_at_detach=True))
             flow.mark(gathered, self._origins[-1])
 
-    def _follow_function(self, node: Any, report: Callable[..., None], in_loss: Callable[[], None]) -> None:
+    def _follow_function(
+        self, node: Any, report: Callable[..., None], in_loss: Callable[[], None], summed: bool
+    ) -> None:
         """A hand-written backward must send gradients home, or scale its own share by the number of ranks."""
         calls = [0]
 
@@ -243,6 +245,10 @@ class Collectives:
                 if calls[0] != self._calls or not sent or not received:
                     return
                 whole = torch.cat([tensor.flatten() for tensor in received]).float()
+                if summed:  # only a backward that hands its gradient on as it is can be seen to leave the others' out
+                    as_it_is = whole.numel() == sent[0].numel() and torch.equal(whole, sent[0].flatten().float())
+                    report(scalar=whole.numel() == 1, scaled=not as_it_is)
+                    return
                 share = whole if whole.numel() == sent[0].numel() else whole.tensor_split(world)[rank]
                 scaled = math.isclose(
                     float(sent[0].float().norm()), world * float(share.norm()), rel_tol=_SCALE_TOLERANCE

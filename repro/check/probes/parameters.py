@@ -204,9 +204,10 @@ class Parameters:
         prefix = f"{type(module).__name__}." if taken or self._in_ddp else ""
         for name, parameter in parameters.items():
             self._recorder.name(parameter, prefix + name)
-        for layer in module.modules():
-            if isinstance(layer, torch.nn.Embedding) and self._recorder.knows(layer._parameters.get("weight")):
-                self._journal.write(Embedding(self._recorder.name_of(layer.weight)))
+        for path, layer in module.named_modules():
+            table = parameters.get(_WRAPPERS.sub("", f"{path}.weight".lstrip(".")))
+            if isinstance(layer, torch.nn.Embedding) and table is not None:
+                self._journal.write(Embedding(self._recorder.name_of(table)))
 
     def _unnamed(self, parameters: Iterable[Any]) -> list[Any]:
         return [parameter for parameter in parameters if not self._recorder.knows(parameter)]

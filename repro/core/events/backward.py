@@ -179,7 +179,7 @@ class TrainerSeen(Event):
 class GradientDropped(Event):
     """A backward came through the result of a collective that sends no gradient to the other ranks.
 
-    It is ``scaled`` if a hand-written backward multiplied its own share by the number of ranks.
+    It is ``scaled`` if a hand-written backward multiplied its own share by the number of ranks, or may have.
     """
 
     collective: str
