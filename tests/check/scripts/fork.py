@@ -26,9 +26,12 @@ def run(rank, world, port):
 if __name__ == "__main__":
     world = int(sys.argv[2]) if sys.argv[1] == "--ranks" else 2
     del sys.argv[: 3 if sys.argv[1] == "--ranks" else 1]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    # Stays bound until the ranks end, so that Linux gives the port to nobody else. Rank 0's store can still listen on
+    # it, because both sockets have SO_REUSEADDR and this one never listens.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
     ranks = [multiprocessing.get_context("fork").Process(target=run, args=(r, world, port)) for r in range(world)]
     for rank in ranks:
         rank.start()
