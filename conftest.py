@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 from repro.cli import main
@@ -13,6 +15,8 @@ OPT_IN = {
     "soak": "repeats thousands of launches",
 }
 
+# The modules that a test with each marker needs. Only `nox -s trainers` installs them.
+NEEDS = {"deepspeed": ("deepspeed",), "trl": ("trl", "peft", "datasets")}
 
 # A test that asks for one of these gets the marker "launches".
 LAUNCHING = {"_ddp_launcher", "check", "forked", "torchrun", "browser", "index"}
@@ -24,6 +28,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cold", action="store_true", help="start every check as a user does, with its own import of torch"
     )
+    parser.addoption(
+        "--require-trainers", action="store_true", help="fail a test that lacks DeepSpeed or TRL, and do not skip it"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -34,6 +41,15 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in OPT_IN.items():
             if item.get_closest_marker(marker) and not config.getoption(marker):
                 item.add_marker(pytest.mark.skip(reason=f"{reason}; pass --{marker}"))
+
+
+def pytest_runtest_setup(item):
+    for marker, modules in NEEDS.items():
+        if not item.get_closest_marker(marker):
+            continue
+        if missing := [module for module in modules if not importlib.util.find_spec(module)]:
+            stop = pytest.fail if item.config.getoption("--require-trainers") else pytest.skip
+            stop(f"needs {', '.join(missing)}. Run: nox -s trainers")
 
 
 @pytest.fixture(scope="session")

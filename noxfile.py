@@ -37,6 +37,8 @@ STACK = (
     *("torch==2.13.0", "lightning==2.6.6"),
     *("transformers==5.27.1; python_version >= '3.11'", "accelerate==1.16.0; python_version >= '3.11'"),
 )
+# What `trainers` adds. DeepSpeed is held, as the scripts turn off its compiled operators through a private name.
+TRAINERS = ("deepspeed==0.20.4", "trl", "peft", "datasets")
 STACK_CUDA = 13  # the major version that this torch brings with it
 SMOKE = str(ROOT / "tests" / "gpu" / "smoke.py")
 LINTERS = ("ruff", "import-linter")
@@ -125,6 +127,24 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def trainers(session: nox.Session) -> None:
+    """Run the tests of DeepSpeed and of TRL's trainers. With -- --sample, only those that CI runs.
+
+    They have an environment of their own because accelerate imports DeepSpeed wherever it is installed. The other
+    tests of accelerate and the Trainer would then take up to half as much processor time again.
+    """
+    arguments = [argument for argument in session.posargs if argument != "--sample"]
+    chosen = "(deepspeed or trl) and not suites" if "--sample" in session.posargs else "deepspeed or trl"
+    install(session, "test")
+    # DeepSpeed comes as source. This packs its Python files with the pinned setuptools, and compiles no operator.
+    plain = {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
+    session.install("--constraint", PINS, "--no-build-isolation", *TRAINERS, env=plain)
+    compile_the_source(session)
+    options = ("--quiet", *PARALLEL, "--suites", "--require-trainers", "-m", chosen)
+    session.run("python", "-m", "pytest", *options, *arguments)
+
+
+@nox.session
 def newest(session: nox.Session) -> None:
     """Run a sample of the tests on the newest torch. With -- --unpinned, on the newest release of everything."""
     arguments = [argument for argument in session.posargs if argument != "--unpinned"]
@@ -140,14 +160,15 @@ def newest(session: nox.Session) -> None:
 
 @nox.session
 def pins(session: nox.Session) -> None:
-    """Move every pin to today's release, except for STACK in constraints.txt."""
+    """Move every pin to today's release, except for STACK in constraints.txt. With -- --keep, only add new pins."""
     session.install("--constraint", PINS, "uv")
+    upgrade = () if "--keep" in session.posargs else ("--upgrade",)
     wanted = Path(session.create_tmp(), "wanted.txt")
-    for file, held in ((PINS, STACK), (NEWEST_PINS, ())):
+    for file, held in ((PINS, (*STACK, *TRAINERS)), (NEWEST_PINS, ())):
         wanted.write_text("\n".join(["nox", "mypy", *LINTERS, *BUILDERS, *TYPED, *held]))
         sources = ("pyproject.toml", wanted, "--extra=test", "--universal", "--python-version=3.10")
         plain = ("--no-annotate", "--custom-compile-command=python3 noxfile.py -s pins")
-        session.run("uv", "pip", "compile", *sources, *plain, "--upgrade", "--quiet", "--output-file", file)
+        session.run("uv", "pip", "compile", *sources, *plain, *upgrade, "--quiet", "--output-file", file)
 
 
 @nox.session
