@@ -116,6 +116,7 @@ class Bug:
     ``strikes`` is its trigger as a test of a matrix cell, on a release that is ``affected``.
     ``or_else`` are its other symptoms: ranks whose collectives do not match hang or abort, by their tensors' sizes.
     ``example`` is the smallest raw torch cell that it strikes, as ``axis=value`` words. It stands in for a script.
+    ``no_diff`` says why there is no change to upstream's source, in words that follow "it has no diff:".
     """
 
     id: str
@@ -136,6 +137,7 @@ class Bug:
     onset: Onset = Onset.LATER
     or_else: tuple[Verdict, ...] = ()
     example: str = ""
+    no_diff: str = ""
     strikes: Callable[[Cell, Traits, Environment], bool] = field(default=lambda cell, traits, stack: False, repr=False)
 
     @property
@@ -145,6 +147,15 @@ class Bug:
     @property
     def example_filters(self) -> list[str]:
         return ["framework=torch", *self.example.split()]
+
+    @property
+    def why_no_diff(self) -> str:
+        """For a bug that has no diff: its own reason, or the usual one."""
+        if self.no_diff:
+            return self.no_diff
+        if self.affected:
+            return "no change to upstream's source has been proven"
+        return "it comes from a script, its settings or its machine, and the catalogue blames no release for it"
 
     def signed(self, error: str) -> bool:
         return any(re.search(signature, error) for signature in self.signatures)

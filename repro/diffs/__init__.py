@@ -15,7 +15,6 @@ from ..core.errors import BadInput, CannotRun
 from . import changes
 from .change import PROVEN_ON, Change
 from .edits import Edit, SourceDiffers
-from .reasons import why_no_diff
 from .regression import Regression
 
 __all__ = ["available", "change_for", "diff_for", "torch_folder"]
@@ -28,7 +27,7 @@ def available() -> list[str]:
 
 def change_for(bug: Bug) -> Change:
     if bug.id not in available():
-        raise BadInput(f"{bug.id} has no diff: {why_no_diff(bug)}. For what to do, run: ddp-repro bugs {bug.id}")
+        raise BadInput(f"{bug.id} has no diff: {bug.why_no_diff}. For what to do, run: ddp-repro bugs {bug.id}")
     return importlib.import_module(f"{changes.__name__}.{bug.id.replace('-', '_')}").CHANGE
 
 

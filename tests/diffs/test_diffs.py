@@ -9,7 +9,6 @@ from repro import catalogue, diffs
 from repro.core.errors import CannotRun
 from repro.diffs.change import DDP
 from repro.diffs.edits import After, Before, Place, Reword, SourceDiffers, Under
-from repro.diffs.reasons import REASONS
 from repro.diffs.regression import DDP_SUITE
 
 STATIC = "static-graph-accumulation"
@@ -149,9 +148,8 @@ def test_a_bug_without_a_diff_is_refused_with_its_reason(cli, bug_id, reason):
     assert f"ddp-repro bugs {bug_id}" in errors
 
 
-def test_diffs_and_reasons_are_of_known_bugs_and_exclude_each_other():
-    assert {*diffs.available(), *REASONS} <= {bug.id for bug in catalogue.bugs()}
-    assert set(diffs.available()).isdisjoint(REASONS)
+def test_each_diff_is_of_a_known_bug_that_gives_no_reason_to_have_none():
+    assert [bug_id for bug_id in diffs.available() if catalogue.find(bug_id).no_diff] == []
 
 
 def test_without_a_bug_it_lists_those_that_have_a_diff(cli):

@@ -24,4 +24,5 @@ BUG = Bug(
     ),
     original=OriginalStack("3.9", ("torch==1.11.0", "pytorch-lightning==1.6.0", "bagua-cuda113==0.9.0"), "2022-04-01"),
     onset=Onset.FIRST_BACKWARD,
+    no_diff="it was fixed upstream in pytorch-lightning 1.8.1",
 )

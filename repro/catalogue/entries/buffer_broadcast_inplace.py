@@ -13,4 +13,5 @@ BUG = Bug(
     links=("https://github.com/pytorch/pytorch/issues/175024",),
     signatures=(r"modified by an inplace operation: \[torch\.[\w.]+ \[\d+\]\] is at version",),
     clues=(r"broadcast_buffers|[Bb]atch_?[Nn]orm",),
+    no_diff="it was fixed upstream, and torch 2.13 does not have it",
 )

@@ -42,4 +42,5 @@ BUG = Bug(
     ),
     onset=Onset.FIRST_BACKWARD,
     strikes=lambda cell, traits, stack: _triggers(cell, traits),
+    no_diff="torch documents that DDP has these limits under reentrant checkpoints",
 )

@@ -9,4 +9,5 @@ BUG = Bug(
     trigger="A fault in a backend or a custom pass, a branch on is_compiling(), or state that the graph has frozen.",
     advice="Try torch.compile(..., backend='eager') and then 'aot_eager' to find the stage that is wrong. Until it is "
     "mended, keep that part out of the graph with torch.compiler.disable.",
+    no_diff="it is a symptom of many faults, of a compiler or of a script, and not one place",
 )

@@ -29,4 +29,5 @@ BUG = Bug(
     onset=Onset.FIRST_BACKWARD,
     example="strategy=fsdp2 workload=branch_by_rank",
     strikes=_strikes,
+    no_diff="torch documents that ranks which use different parameters need set_reduce_scatter_unused_params",
 )

@@ -26,4 +26,5 @@ BUG = Bug(
     affected=(Affected("torch"),),
     example="strategy=fsdp2 reduce_scatter_unused_params=true workload=branch_by_micro_batch",
     strikes=_strikes,
+    no_diff="torch documents that set_reduce_scatter_unused_params gives an unused parameter zeros",
 )

@@ -24,4 +24,6 @@ BUG = Bug(
     ),
     example="uneven_inputs=join_active comm_hook=allreduce",
     strikes=_strikes,
+    no_diff="torch documents that a comm hook must do the dividing. Its own hooks cannot divide by the ranks that "
+    "still train until the C++ reducer tells them that count",
 )

@@ -19,4 +19,6 @@ BUG = Bug(
         "At the end of a Join block with uneven inputs, a search of Python's objects and a broadcast of that state.",
         releases=">=2.0",
     ),
+    no_diff="no change to upstream's source has been proven. Join is never told of the optimizer, the scheduler or the "
+    "loss scale, so syncing them would need a new interface",
 )

@@ -24,4 +24,6 @@ BUG = Bug(
     example="uneven_inputs=join find_unused_parameters=true skip_all_reduce_unused_params=true buckets=many "
     "workload=unused_branch",
     strikes=_strikes,
+    no_diff="it lies in torch's C++, which a diff to the installed package cannot reach: the reducer of a rank that "
+    "trains decides alone which buckets it skips",
 )

@@ -22,4 +22,6 @@ BUG = Bug(
     onset=Onset.END_OF_FIRST_BACKWARD,
     example="uneven_inputs=join static_graph=true workload=sparse_embedding",
     strikes=_strikes,
+    no_diff="it lies in torch's C++, which a diff to the installed package cannot reach: the reducer makes zeros like "
+    "a bucket's tensor that is not there yet",
 )

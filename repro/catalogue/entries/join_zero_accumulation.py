@@ -26,4 +26,6 @@ BUG = Bug(
     fix=join_zero_stale_shard.FIX,
     example="uneven_inputs=join accumulate_grad_batches=2 optimizer=zero",
     strikes=_strikes,
+    no_diff="no change to upstream's source has been proven. Join runs all its hooks once for each forward, and a "
+    "separate round for ZeRO's step breaks the joinables that come after it",
 )

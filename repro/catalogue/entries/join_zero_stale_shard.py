@@ -38,4 +38,6 @@ BUG = Bug(
     fix=FIX,
     example="uneven_inputs=join optimizer=zero",
     strikes=_strikes,
+    no_diff="torch documents that the gradients must be set before ZeRO's join hook runs. Only the script knows how it "
+    "clips or unscales them",
 )

@@ -34,4 +34,5 @@ BUG = Bug(
         and traits.backwards > 1
         and not (cell.find_unused_parameters or cell.static_graph)
     ),
+    no_diff="it comes from a setting of your own script: such a model needs find_unused_parameters=True",
 )

@@ -23,4 +23,6 @@ BUG = Bug(
     onset=Onset.END_OF_FIRST_BACKWARD,
     example="compile=python_reducer uneven_inputs=join",
     strikes=_strikes,
+    no_diff="no change to upstream's source has been proven. A rank that has joined would have to repeat each "
+    "gradient's all-reduce, in an order that only the others' backward shows",
 )

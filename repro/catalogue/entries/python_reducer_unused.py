@@ -20,4 +20,6 @@ BUG = Bug(
     affected=(Affected("torch", ">=2.7"),),
     example="compile=python_reducer find_unused_parameters=true workload=branch_by_rank",
     strikes=_strikes,
+    no_diff="no change to upstream's source has been proven. That reducer has no step at the end of the backward, "
+    "where the ranks could agree on what was used",
 )

@@ -27,4 +27,6 @@ BUG = Bug(
     example="find_unused_parameters=true skip_all_reduce_unused_params=true gradient_as_bucket_view=true buckets=many "
     "optimization=manual workload=two_losses",
     strikes=_strikes,
+    no_diff="it lies in torch's C++, which a diff to the installed package cannot reach: the reducer divides a bucket "
+    "before it decides to skip its sum",
 )

@@ -20,4 +20,6 @@ BUG = Bug(
     example="find_unused_parameters=true skip_all_reduce_unused_params=true buckets=many "
     "accumulate_grad_batches=2 workload=branch_by_micro_batch",
     strikes=_strikes,
+    no_diff="it lies in torch's C++, which a diff to the installed package cannot reach: the reducer judges a bucket "
+    "by the last forward, and not by the whole window",
 )

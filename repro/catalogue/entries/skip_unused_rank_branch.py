@@ -24,4 +24,5 @@ BUG = Bug(
     onset=Onset.FIRST_BACKWARD,
     example="find_unused_parameters=true skip_all_reduce_unused_params=true buckets=many workload=branch_by_rank",
     strikes=_strikes,
+    no_diff="torch documents that this option needs the same unused parameters on all ranks",
 )

@@ -39,4 +39,5 @@ BUG = Bug(
     ),
     onset=Onset.NEXT_FORWARD,
     strikes=_strikes,
+    no_diff="it comes from a setting of your own script: static_graph=True promises that the graph does not change",
 )

@@ -38,4 +38,5 @@ BUG = Bug(
     ),
     onset=Onset.BEFORE_ANY_SYNC,
     strikes=_strikes,
+    no_diff="it was fixed upstream in Lightning 2.6.0",
 )

@@ -25,4 +25,6 @@ BUG = Bug(
         cost="Two divisions of a scalar for each micro-batch.",
     ),
     strikes=_strikes,
+    no_diff="no change to upstream's source has been proven. The Trainer cannot tell from a signature whether a loss "
+    "uses num_items_in_batch, so each of the many heads that ignore it needs a change of its own",
 )

@@ -29,4 +29,5 @@ BUG = Bug(
         "the oldest Python that the ranks support.",
     ),
     onset=Onset.FIRST_BACKWARD,
+    no_diff="torch documents that autograd refuses a saved tensor that was changed in place",
 )
