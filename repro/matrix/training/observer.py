@@ -14,6 +14,7 @@ from ...core.events.matrix import BackwardEnded, TrainingEnded, Wrapping
 from ...core.trace import Step, Stored, TraceWriter
 from ...launch.inside.rank import collectives_begun
 from ...record.abridged import AbridgingRecorder
+from ...record.strategies import fsdp2
 from .workload import Workload
 
 _REDUCE_SCATTERS = ("reduce_scatter_tensor", "reduce_scatter_single")  # renamed in torch 2.13
@@ -171,10 +172,5 @@ class Observer(AbridgingRecorder):
         )
 
     def _sharding(self) -> Wrapping:
-        groups: list[Any] = []
-        for module in self._workload.modules():
-            if hasattr(module, "_get_fsdp_state"):  # private. Up to torch 2.11 a unit has at most one group.
-                state = module._get_fsdp_state()
-                groups += getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-        switches = {name: value for name, value in vars(groups[0]).items() if isinstance(value, bool)}
-        return Wrapping(mesh=tuple(self._mesh.shape), sharded=True, parts=len(groups), switches=switches)
+        units = fsdp2.settings_of_units(self._workload.modules())
+        return Wrapping(mesh=tuple(self._mesh.shape), sharded=True, parts=len(units), switches=units[0])

@@ -33,6 +33,15 @@ def _units(module: Any) -> list[Any]:
     return list(filter(None, units))
 
 
+def settings_of_units(modules: Iterable[Any]) -> list[dict[str, bool]]:
+    """For each group of parameters that these modules gather and reduce together, its on/off settings by name."""
+    settings = []
+    for module in modules:
+        for unit in _units(module):
+            settings.append({name: value for name, value in vars(unit).items() if isinstance(value, bool)})
+    return settings
+
+
 def in_use() -> bool:
     """Whether ``fully_shard`` has been called."""
     return bool(getattr(sys.modules.get(_STATES), "_module_state_mapping", None))
