@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import re
 import secrets
 import socket
 import time
@@ -29,31 +28,8 @@ from .probes import rendezvous
 _LOCAL_RANKS_SECONDS = 1.0  # for this node's ranks to show up, before any others are looked for
 _CALL_SECONDS = 60  # the head admits its callers one by one, between its looks at the job
 _SILENCE_SECONDS = 120  # killing ranks, or passing on a large node's records, takes less
-_CHUNK_BYTES = 1 << 20
-_RECORD = re.compile(r"\d+\.(trace|bin|fault)")
+_RECORDS = r"\d+\.(trace|bin|fault)"  # the files that the ranks write
 _BROKEN = (OSError, EOFError, AuthenticationError)
-
-
-def _send_records(link: Connection, folder: Path) -> None:
-    """Each file is its name, its chunks and an empty message. An empty name ends them."""
-    for path in folder.iterdir():
-        if _RECORD.fullmatch(path.name):
-            link.send_bytes(path.name.encode())
-            with path.open("rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    link.send_bytes(chunk)
-            link.send_bytes(b"")
-    link.send_bytes(b"")
-
-
-def _receive_records(link: Connection, folder: Path) -> None:
-    folder.mkdir()
-    while name := link.recv_bytes().decode():
-        if not _RECORD.fullmatch(name):
-            raise ConnectionError(f"it sent {name!r}, which is no record")
-        with open(folder / name, "wb") as file:
-            while chunk := link.recv_bytes():
-                file.write(chunk)
 
 
 @contextlib.contextmanager
@@ -198,13 +174,13 @@ class Nodes:
         folders = [self._folder if n == own else self._folder / f"node{n}" for n in range(len(self._looks.looks))]
         with _or_no_verdict():
             if self._head:
-                _send_records(self._head, self._folder)
+                links.send_files(self._head, self._folder, _RECORDS)
                 for folder in folders[:own] + folders[own + 1 :]:
-                    _receive_records(self._head, folder)
+                    links.receive_files(self._head, folder, _RECORDS)
             for link, theirs in zip(self._guests, folders[1:]):
-                _receive_records(link, theirs)
+                links.receive_files(link, theirs, _RECORDS)
             for link, theirs in zip(self._guests, folders[1:]):
                 for folder in folders:
                     if folder != theirs:
-                        _send_records(link, folder)
+                        links.send_files(link, folder, _RECORDS)
         return list(zip(self._looks.looks, folders))

@@ -14,7 +14,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError, connection
 from pathlib import Path
@@ -84,7 +84,8 @@ def _run_share(launcher: Launcher, link: connection.Connection, job: Job, ranks:
             link.send(group.succeeded)
             _receive(link, node)  # the ranks stay up until those of every node have ended
             reports = group.finish()
-        link.send((reports, {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}))
+        link.send(reports)
+        links.send_files(link, folder)
 
 
 def _work(launcher: Launcher, link: connection.Connection, node: Node) -> None:
@@ -192,6 +193,15 @@ class Head(Launcher):
         with contextlib.suppress(OSError):  # the next answer that is due reports it
             self._links[index].send(message)
 
+    @contextlib.contextmanager
+    def _reading_from(self, index: int) -> Iterator[None]:
+        """Turns a broken connection into an error that names the node."""
+        try:
+            yield
+        except (EOFError, OSError):
+            self._node.check_agent()
+            raise CannotRun(f"lost node {index}: its worker or its torchrun agent ended. {_ADVICE}") from None
+
     def _hear(self, nodes: Sequence[int], seconds: float, until_failure: bool = False) -> dict[int, Any]:
         """The next message of each node. With ``until_failure``, give up on the rest soon after a ``False``."""
         heard: dict[int, Any] = {}
@@ -205,12 +215,9 @@ class Head(Launcher):
                 raise CannotRun(f"lost node {min(waiting.values())}: no answer in {seconds:.0f} s. {_ADVICE}")
             ready = connection.wait(list(waiting), 0.05)
             for link, index in waiting.items():
-                try:
-                    if link in ready:
+                if link in ready:
+                    with self._reading_from(index):
                         heard[index] = link.recv()
-                except (EOFError, OSError):
-                    self._node.check_agent()
-                    raise CannotRun(f"lost node {index}: its worker or its torchrun agent ended. {_ADVICE}") from None
             if until_failure and not failed and False in heard.values():
                 deadline, failed = time.monotonic() + GRACE, True
         return heard
@@ -222,7 +229,7 @@ class Head(Launcher):
         for rank in range(job.world_size):
             shares.setdefault(rank * self._node.count // job.world_size, []).append(rank)
         nodes = list(shares)
-        with self._turn:
+        with self._turn, self.folder() as discarded:
             store = dataclasses.replace(self._node.store, prefix=f"{self._node.store.prefix}/{next(self._jobs)}")
             spread = dataclasses.replace(job, store=store, crowded=self.gpu_count < len(self._gpus_of_nodes))
             for index, ranks in shares.items():
@@ -235,8 +242,7 @@ class Head(Launcher):
                 self._tell(index, "stop")
             self._hear([index for index in nodes if index not in settled], _SILENCE_SECONDS)
             answers = self._hear(nodes, job.timeout + _SILENCE_SECONDS)
-        for _, files in answers.values():
-            for name, data in files.items():
-                if folder:
-                    (folder / name).write_bytes(data)
-        return sorted((report for reports, _ in answers.values() for report in reports), key=lambda r: r.rank)
+            for index in nodes:
+                with self._reading_from(index):
+                    links.receive_files(self._links[index], folder or discarded)
+        return sorted(itertools.chain(*answers.values()), key=lambda report: report.rank)
