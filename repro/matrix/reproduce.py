@@ -26,7 +26,7 @@ from ..launch.launcher import DEFAULT_TIMEOUT, Launch, Launcher
 from ..launch.preflight import preflight
 from ..reproductions import Script, Variant
 from .choices import one_cell
-from .experiment import Experiment
+from .experiment import Experiment, Observation
 from .prover import Prover
 
 _INSIDE = ".matrix.training.reproduction"
@@ -116,7 +116,7 @@ def reproduce(
         for variant in script.variants[:1] if first_variant_only else script.variants:
             progress(variant)
             if bug.example:
-                outcomes.append(_example_outcome(Prover(launcher, timeout=timeout), bug, variant, fix))
+                outcomes.append(_example_outcome(Prover(launcher, timeout=timeout), bug, script, fix))
                 continue
             # A workaround can lead into another bug, whose fix it then needs too.
             fixes = tuple(dict.fromkeys((bug.id, variant.bug))) if fix else ()
@@ -128,20 +128,32 @@ def reproduce(
         return Reproduced(environment, script, tuple(outcomes), unfixed)
 
 
-def _example_outcome(prover: Prover, bug: Bug, variant: Variant, fix: bool) -> VariantOutcome:
-    cell = one_cell(bug.example_filters)
+def _outcome(script: Script, variant: Variant, fixes: tuple[str, ...], seen: Observation) -> VariantOutcome:
+    """Holds what was seen against what was predicted. Raises ``CannotRun`` if a fix refused the job."""
+    attempt = seen.attempt
+    if attempt.verdict is Verdict.UNSUPPORTED:
+        return VariantOutcome(variant, seen.prediction, attempt)
+    if attempt.failures and attempt.failures[0].type == FixRefused.__name__:
+        raise CannotRun(attempt.failures[0].message)
+    if script.note:
+        attempt = dataclasses.replace(attempt, notes=(script.note,))
+    warned = bool(script.warning) and script.warning in seen.log
+    outcome = VariantOutcome(variant, seen.prediction, attempt, fixes, seen.bug, warned, log=seen.log)
+    return dataclasses.replace(outcome, surprise=surprise(outcome))
+
+
+def _example_outcome(prover: Prover, bug: Bug, script: Script, fix: bool) -> VariantOutcome:
+    cell, (variant,) = one_cell(bug.example_filters), script.variants
     prediction = prover.predict(cell)
     if prediction.verdict is Verdict.UNSUPPORTED:
         return VariantOutcome(variant, prediction, Attempt(Verdict.UNSUPPORTED, prediction.reason))
     fixes = (cure(bug.id, cell, prover.traits(cell), prover.launcher.environment) or (bug.id,)) if fix else ()
     attempt = prover.attempt(cell, fixes)
-    if attempt.failures and attempt.failures[0].type == FixRefused.__name__:
-        raise CannotRun(attempt.failures[0].message)
     # By what was seen alone, as for a script.
     seen = bug.id if shows(bug, attempt) else None
     log = attempt.failures[0].traceback if attempt.failures else ""
-    outcome = VariantOutcome(variant, Prediction(Verdict.MATCH) if fix else prediction, attempt, fixes, seen, log=log)
-    return dataclasses.replace(outcome, surprise=surprise(outcome))
+    expected = Prediction(Verdict.MATCH) if fix else prediction
+    return _outcome(script, variant, fixes, Observation(expected, attempt, seen, log))
 
 
 def _installed(package: str, environment: Environment) -> str:
@@ -188,13 +200,7 @@ class VariantExperiment(Experiment):
         self._script, self._variant, self._timeout = script, variant, timeout
 
     def outcome(self) -> VariantOutcome:
-        seen, script = self.run(), self._script
-        if seen.attempt.verdict is Verdict.UNSUPPORTED:
-            return VariantOutcome(self._variant, seen.prediction, seen.attempt)
-        attempt = dataclasses.replace(seen.attempt, notes=(script.note,) if script.note else ())
-        warned = bool(script.warning) and script.warning in seen.log
-        outcome = VariantOutcome(self._variant, seen.prediction, attempt, self.fixes, seen.bug, warned, log=seen.log)
-        return dataclasses.replace(outcome, surprise=surprise(outcome))
+        return _outcome(self._script, self._variant, self.fixes, self.run())
 
     def predict(self) -> Prediction:
         if unmet := _unmet(self.launcher, self._variant.needs):
@@ -214,10 +220,7 @@ class VariantExperiment(Experiment):
         return self.launcher.run(Named(f"{_INSIDE}:{job}"), *call, timeout=self._timeout, **options)
 
     def train(self, folder: Path) -> Launch:
-        launch = self._launch("train", self.fixes, world_size=self._script.world_size, folder=folder)
-        if launch.failures and launch.failures[0].type == FixRefused.__name__:
-            raise CannotRun(launch.failures[0].message)
-        return launch
+        return self._launch("train", self.fixes, world_size=self._script.world_size, folder=folder)
 
     def repeat_alone(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
         launch = self._launch("reference", world_size=1, group=False, folder=folder)
