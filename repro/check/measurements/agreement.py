@@ -90,7 +90,7 @@ def _comparable(evidence: Evidence, window: Window) -> Step:
         step,
         gradients=by_label(evidence, position, readable(evidence, step.gradients)),
         before=by_label(evidence, position, weights_before(evidence, window)),
-        after=by_label(evidence, position, readable(evidence, step.after)),
+        after={} if window.began.pieces else by_label(evidence, position, readable(evidence, step.after)),
     )
 
 

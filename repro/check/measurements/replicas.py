@@ -89,6 +89,8 @@ def unreadable(evidence: Evidence) -> frozenset[str]:
 def weights_before(evidence: Evidence, window: Window) -> Mapping[str, Stored]:
     """As the model computed with them."""
     hidden = unreadable(evidence)
+    if window.began.pieces and not window.backwards:  # ZeRO gathers them only after its last group's step
+        return {}
     if not hidden:
         return window.step.before
     weights = {name: window.step.before[name] for name in window.step.before if name not in hidden}

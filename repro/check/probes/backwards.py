@@ -23,7 +23,7 @@ from .loss import Loss
 from .parameters import Member, Parameters
 from .pieces import Pieces
 from .sketch import Sketchbook, tensors_in
-from .tensors import hook_first, leaves_behind, lines_of_hooks, local
+from .tensors import hook_first, lines_of_hooks, local
 from .trainer import promised_divisor, running_trainer
 from .updates import Updates
 
@@ -88,7 +88,8 @@ class Backwards:
     def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._forwards.in_backward:  # a reentrant checkpoint's own, whose graph did not exist before
             with self._journal.watching("a backward"):
-                self._hook_the_leaves(self._draft, list(tensors_in(tensors)))
+                self._pieces.look_behind(tensors_in(tensors))
+                self._hook_the_leaves(self._draft)
             return original(tensors, *args, **kwargs)
         self.since_step += 1
         if self.since_step > MOST_BACKWARDS_A_STEP:
@@ -117,21 +118,20 @@ class Backwards:
         with self._journal.watching("a backward"):
             draft.feed = self._forwards.take_feed()
             self._parameters.name_the_rest()
+            self._pieces.look_behind(roots)
             for module, location in self._forwards.take_outsiders().items():
                 self._parameters.add_outsider(module, location)
             draft.carried = self._parameters.gradients(zeros=False)
             draft.held_back = tuple(self._parameters.held_back())
             if self._sparse and self._journal.trace.steps < _STEPS_WITHOUT_THE_SYNC:
                 self._differentiate_without_the_sync(draft, roots, incoming)
-            self._hook_the_leaves(draft, roots)
+            self._hook_the_leaves(draft)
         with self._journal.watching("the loss"):
             draft.loss = Loss(roots)
             draft.releases.append(draft.loss.release)
         return draft
 
-    def _hook_the_leaves(self, draft: _Draft, roots: list[Any]) -> None:
-        if self._pieces.look_for_them():
-            self._pieces.add_leaves(leaves_behind(roots))
+    def _hook_the_leaves(self, draft: _Draft) -> None:
         members = self._parameters.members
         if len(draft.hooked) == len(members):
             return

@@ -16,7 +16,7 @@ from ...record import projection
 from .journal import RankJournal
 from .parameters import Member, Parameters
 from .sketch import Sketchbook, flattened, is_coarse
-from .tensors import laid_out_like, local
+from .tensors import laid_out_like, leaves_behind, local
 
 
 class Pieces:
@@ -27,18 +27,22 @@ class Pieces:
         self._suspected = True
         self.in_use = self.coarse = False
 
-    def look_for_them(self) -> bool:
+    def _suspect(self) -> bool:
         """Whether some tensor of an optimizer is still unaccounted for. ZeRO-3's holds none between its steps."""
         sizes = self._parameters.sizes
         self._suspected = self.in_use or not sizes or not self._whole.issuperset(sizes)
         return self._suspected
 
-    def add_leaves(self, leaves: list[Any]) -> None:
+    def look_behind(self, roots: Iterable[Any]) -> None:
+        """Before a backward from these tensors: if there may be pieces, name the tensors that they stand for."""
+        if not self._suspect():
+            return
+        leaves = leaves_behind(roots)
         reached = set(map(id, leaves))
         for member in self._parameters.members.values():
             if id(member.strategy.in_forward(member.parameter)) in reached and self._is_whole(member):
                 self._whole.add(id(member.parameter))
-        if self.look_for_them():
+        if self._suspect():
             self._parameters.add_leaves(leaves)
 
     def _is_whole(self, member: Member) -> bool:
