@@ -1,10 +1,10 @@
 """What ``ddp-repro check`` costs, against the same steps unwatched.
 
-    python benchmarks/check.py [distilbert | small-tensors] [--steps N] [--repeats N] [--batch N] [--tokens N]
+    python benchmarks/check.py [distilbert | small-tensors | long] [--steps N] [--repeats N] [--batch N] [--tokens N]
 
-On two CPU ranks, it fine-tunes distilbert-base-uncased for 20 steps, or trains 400 small tensors for 200, which is the
-worst case. It exits with 1 if a ratio is over its target. Time is the whole command's, on the clock and on the
-processors. Memory is the peak, over the run, of the summed resident sets of all its processes.
+On two CPU ranks, it fine-tunes distilbert-base-uncased for 20 steps, trains 400 small tensors for 200, or trains 6 for
+2,000. It exits with 1 if a ratio is over its target. Time is the whole command's, on the clock and on the processors.
+Memory is the peak, over the run, of the summed resident sets of all its processes.
 """
 
 from __future__ import annotations
@@ -23,8 +23,10 @@ from pathlib import Path
 import psutil
 
 MODEL = "distilbert/distilbert-base-uncased"
-TARGETS = {"distilbert": {"time": 1.5, "memory": 2.0}, "small-tensors": {"processor time": 2.0, "memory": 2.0}}
-STEPS = {"distilbert": 20, "small-tensors": 200}
+SMALL = {"processor time": 2.0, "memory": 2.0}
+TARGETS = {"distilbert": {"time": 1.5, "memory": 1.2}, "small-tensors": SMALL, "long": SMALL}
+STEPS = {"distilbert": 20, "small-tensors": 200, "long": 2000}
+LAYERS = {"small-tensors": 200, "long": 3}
 
 
 def fine_tune(options: argparse.Namespace) -> None:
@@ -61,7 +63,9 @@ def train_small_tensors(options: argparse.Namespace) -> None:
                 x = x + layer(x).tanh() / len(self)
             return x
 
-    model = torch.nn.parallel.DistributedDataParallel(Deep(torch.nn.Linear(32, 32) for _ in range(200)))
+    model = torch.nn.parallel.DistributedDataParallel(
+        Deep(torch.nn.Linear(32, 32) for _ in range(LAYERS[options.workload]))
+    )
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(options.steps):
         optimizer.zero_grad()

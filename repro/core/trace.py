@@ -14,7 +14,7 @@ import importlib
 import io
 import json
 import pickle
-from dataclasses import astuple, dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from pathlib import Path
 from typing import IO, Any, Mapping, TypeVar
@@ -26,6 +26,7 @@ from .stored import Stored as Stored
 _Kind = TypeVar("_Kind", bound=Event)
 # In a user's ranks the package has another name than in the process that reads their traces.
 _PACKAGE = __name__.partition(".")[0]
+_import = functools.lru_cache(maxsize=None)(importlib.import_module)
 _PROTOCOL = 4  # the two may be different Pythons
 
 
@@ -85,7 +86,7 @@ def _flat_values(tensor: Any) -> Any:
     return tensor.to("cpu", torch.float64 if wide else torch.float32).contiguous()
 
 
-def _raw(values: Any) -> Any:
+def raw_bytes(values: Any) -> Any:
     """Not .numpy(): old torch beside new numpy cannot convert."""
     size = values.numel() * values.element_size()
     return (ctypes.c_char * size).from_address(values.data_ptr()) if size else b""
@@ -102,7 +103,7 @@ class TraceWriter:
     def store(self, tensor: Any, keep_values: bool = True) -> Stored:
         """Record a torch tensor as it is now. Equal values are written once."""
         values = _flat_values(tensor)
-        raw = _raw(values)
+        raw = raw_bytes(values)
         digest = hashlib.sha256(raw).hexdigest()[:32]
         if keep_values and digest not in self._offsets:
             self._offsets[digest] = self._values.tell()
@@ -120,7 +121,7 @@ class TraceWriter:
             self._layouts[layout] = self._values.tell(), hashlib.sha256(line).digest()
             self._values.write(line)
         layout_at, of_layout = self._layouts[layout]
-        raw = bytes(_raw(norms)) + bytes(_raw(values))
+        raw = bytes(raw_bytes(norms)) + bytes(raw_bytes(values))
         digest = hashlib.sha256(of_layout + raw).hexdigest()[:32]
         if digest not in self._offsets:
             self._offsets[digest] = self._values.tell()
@@ -139,8 +140,9 @@ class TraceWriter:
         self._values.close()
 
 
-def _is_plain_data(kind: object) -> bool:
-    ours = isinstance(kind, type) and kind.__module__.startswith(f"{_PACKAGE}.")
+@functools.lru_cache(maxsize=None)
+def _is_plain_data(kind: type) -> bool:
+    ours = kind.__module__.startswith(f"{_PACKAGE}.")
     return ours and (is_dataclass(kind) or isinstance(kind, type(Enum)))
 
 
@@ -150,8 +152,8 @@ class _RecordPickler(pickle.Pickler):
         if isinstance(value, Stored):  # without its path, because a trace is copied to other folders and nodes
             return Stored, (value.offset, value.shape, value.dtype, value.digest, value.norm)
         if isinstance(value, Sketches):
-            return Sketches, astuple(value)[1:]
-        if not (_is_plain_data(value) or _is_plain_data(type(value))):
+            return Sketches, tuple(vars(value).values())[1:]
+        if not _is_plain_data(value if isinstance(value, type) else type(value)):
             raise TypeError(f"a trace cannot hold a {type(value).__name__}")
         if isinstance(value, Enum):  # Python 3.11 would pickle a call of getattr
             return type(value), (value.value,)
@@ -167,8 +169,8 @@ class _RecordUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         within = module.partition(".")[2]
-        kind = getattr(importlib.import_module(f"{_PACKAGE}.{within}"), name) if within.startswith("core.") else None
-        if not _is_plain_data(kind):
+        kind = getattr(_import(f"{_PACKAGE}.{within}"), name) if within.startswith("core.") else None
+        if not isinstance(kind, type) or not _is_plain_data(kind):
             raise TypeError(f"a trace cannot hold a {module}.{name}")
         return functools.partial(kind, self._values) if kind in (Stored, Sketches) else kind
 

@@ -86,6 +86,8 @@ def readable(evidence: Evidence, tensors: Mapping[str, _Held]) -> Mapping[str, _
 
 def _comparable(evidence: Evidence, window: Window) -> Step:
     step, position = window.step, window.position
+    if not (replicas(evidence).split or exempt(evidence) or unreadable(evidence)):
+        return step
     return dataclasses.replace(
         step,
         gradients=by_label(evidence, position, readable(evidence, step.gradients)),
@@ -96,7 +98,8 @@ def _comparable(evidence: Evidence, window: Window) -> Step:
 
 def with_names(measure: Measure) -> Measure:
     """In place of labels."""
-    return dataclasses.replace(measure, parameters=tuple(dict.fromkeys(map(name_in, measure.parameters))))
+    names = tuple(dict.fromkeys(map(name_in, measure.parameters)))
+    return dataclasses.replace(measure, parameters=names) if names else measure
 
 
 def _moved(step: Step, labels: Sequence[str]) -> bool:
@@ -127,7 +130,9 @@ def _loss_scales(evidence: Evidence) -> Measure | None:
 
 
 def _reduced_in_the_step(steps: Sequence[Sequence[Step]], failed: Sequence[Measure]) -> tuple[str, ...]:
-    if any(measure.comparison is Comparison.RANK_WEIGHTS or not math.isfinite(measure.error) for measure in failed):
+    if not failed or any(
+        measure.comparison is Comparison.RANK_WEIGHTS or not math.isfinite(measure.error) for measure in failed
+    ):
         return ()
     labels = list(dict.fromkeys(label for measure in failed for label in measure.parameters))
     moved = any(_moved(step, labels) for same in steps for step in same)

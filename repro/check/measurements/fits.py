@@ -98,7 +98,7 @@ def _shares_by_replica(evidence: Evidence, replayed: Replay, seen: Any) -> tuple
     for model in replayed.models:
         own.append(replayed.add_up(lambda position, _, ranks=grouped.models[model]: float(position in ranks))[0])  # type: ignore[misc]
     found = dict(zip(replayed.models, numpy.linalg.lstsq(numpy.stack(own, 1), seen, rcond=None)[0].tolist()))
-    return tuple(found.get(grouped.model_of(position), 0.0) for position in range(len(evidence.traces)))
+    return tuple(found.get(grouped.model_of[position], 0.0) for position in range(len(evidence.traces)))
 
 
 def fit(evidence: Evidence, replayed: Replay) -> Fit:

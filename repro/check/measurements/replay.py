@@ -6,7 +6,9 @@ FSDP1 and ZeRO have no counterpart by name, so they are pooled, and take part as
 
 from __future__ import annotations
 
+import bisect
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -38,6 +40,7 @@ _POOL_BOUND = 1e-2
 POOL = "the flat shards"
 
 Weighing = Callable[[int, BackwardRan], float]  # given a rank's position and one of its micro-batches
+_norm = operator.attrgetter("norm")
 _Tensors = Mapping[str, Stored | None]
 
 
@@ -117,7 +120,7 @@ class Replay:
         self._windows, self._earlier = windows, [window for step in earlier for window in step]
         self._left_out = exempt(evidence) | unreadable(evidence) | set(agreement(evidence).reduced_in_the_step)
         self._pooled = any(window.began.by_value for window in (*windows, *self._earlier))
-        self.models = sorted({self._grouped.model_of(window.position) for window in windows})
+        self.models = sorted({self._grouped.model_of[window.position] for window in windows})
         coarse = _compresses(evidence) or any(window.began.coarse for window in windows)
         self.bound = COARSE_BOUND if coarse else _POOL_BOUND if self._pooled else BOUND
         named = [self._renamed(window.position, window.step.gradients) for window in (*windows, *self._earlier)]
@@ -182,15 +185,15 @@ class Replay:
 
     def _pieces_by_rank(self, ranks: Iterable[_Held]) -> Iterable[Any]:
         """A piece that several ranks hold alike, as the replicas of HSDP do, counts once."""
-        counted: list[Any] = []
+        counted: list[Stored] = []  # in order of their norms. A GPU adds in any order, so digests do not tell.
         for held in ranks:
             pool = 0.0
             for piece in held.by_value.values():
-                values = piece.load().astype(float)
-                alike = (other for other in counted if abs(other[0] - piece.norm) <= BOUND * piece.norm)
-                if not any(numpy.linalg.norm(other[1] - values) <= BOUND * piece.norm for other in alike):
-                    counted.append((piece.norm, values))
-                    pool = pool + values
+                margin = BOUND * piece.norm
+                low, high = (bisect.bisect(counted, piece.norm + side * margin, key=_norm) for side in (-1, 1))
+                if piece.norm and all(parity.distance(piece, other) > margin for other in counted[low:high]):
+                    bisect.insort(counted, piece, key=_norm)
+                    pool = pool + piece.load().astype(float)
             yield self.columns.row({POOL: InMemory.of(pool / held.scale)} if numpy.ndim(pool) else {})
 
     def shards(self) -> list[Any]:
@@ -213,7 +216,7 @@ class Replay:
         counted: dict[tuple[int, str, str], int] = {}
 
         def once(position: int, backward: BackwardRan, names: Collection[str]) -> Collection[str]:
-            model = self._grouped.model_of(position)
+            model = self._grouped.model_of[position]
             if len(self._grouped.models[model]) == 1 or not _repeated_work_counts_once(self._evidence):
                 return names
             keys = {name: (model, name, backward.own[name].digest) for name in names}

@@ -8,6 +8,7 @@ who held the same weights or got the same gradient. The strategy's name plays no
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Replicas:
     labels: tuple[Mapping[str, str], ...]
     pipeline: bool = False
 
-    @property
+    @functools.cached_property
     def split(self) -> bool:
         """Whether some ranks hold other tensors than others, apart from the shards of FSDP and ZeRO."""
         return any(self.labels)
@@ -49,8 +50,9 @@ class Replicas:
     def label(self, position: int, name: str) -> str:
         return self.labels[position].get(name, name)
 
-    def model_of(self, position: int) -> int:
-        return next(number for number, ranks in enumerate(self.models) if position in ranks)
+    @functools.cached_property
+    def model_of(self) -> dict[int, int]:
+        return {position: number for number, ranks in enumerate(self.models) for position in ranks}
 
 
 def name_in(label: str) -> str:

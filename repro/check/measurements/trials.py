@@ -148,7 +148,7 @@ def shifts(evidence: Evidence) -> list[int]:
     """For each rank. Over the replicas they add up to zero."""
     grouped = replicas(evidence)
     paired = len(grouped.models) // 2 * 2 if can_shift(evidence) else 0
-    models = map(grouped.model_of, range(len(evidence.traces)))
+    models = [grouped.model_of[position] for position in range(len(evidence.traces))]
     return [(-1) ** model if model < paired else 0 for model in models]
 
 

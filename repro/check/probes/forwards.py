@@ -14,6 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.events.backward import CutOff, Expecting, Feed, ModuleInput, WrapperState
+from ...core.trace import raw_bytes
 from ...record import private_names
 from ...record.recorder import Patches
 from ...record.strategies import fsdp2
@@ -23,7 +24,7 @@ from .journal import RankJournal
 from .loaders import Loaders
 from .modes import ModeWatch
 from .recomputing import Recomputing
-from .sketch import sketch, tensors_in
+from .sketch import SMALL, flattened, sketch, tensors_in
 
 _TRACED_CALLS = 8  # anomaly mode is slow, so it gives up on a backward that does not come
 _MOST_INPUTS = 64  # for one backward: a decoding loop calls its model without end, and the first calls tell
@@ -46,8 +47,13 @@ def _prepared_for(ddp: Any) -> Expecting:
 
 
 def _digest(tensors: Iterable[Any]) -> str:
-    values = [sketch(tensor).tolist() for tensor in tensors if not tensor.requires_grad and tensor.numel()]
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16] if values else ""
+    samples = [tensor for tensor in tensors if not tensor.requires_grad and tensor.numel()]
+    digest = hashlib.sha256()
+    for tensor in samples:
+        values = (tensor if type(tensor) is torch.Tensor and tensor.numel() <= SMALL else sketch(tensor)).cpu()
+        values = flattened(values).contiguous()
+        digest.update(raw_bytes(values))
+    return digest.hexdigest()[:16] if samples else ""
 
 
 def _rows(tensors: list[Any]) -> int:

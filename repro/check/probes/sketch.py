@@ -19,7 +19,7 @@ from ...record.strategies import dtensor
 
 _SMALL_WIDTH = 61  # a prime too. A tensor within WIDTH is kept whole.
 # Up to this size, a call of torch costs more than the arithmetic, so such tensors are sketched all at once.
-_SMALL = 4096
+SMALL = 4096
 _MOST_ITEMS = 256  # of one container: a longer one holds raw data, not tensors
 _BEYOND_ANY_OFFSET = 1 << 40  # the address of a freed tensor is only its offset in the storage
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -30,7 +30,7 @@ _Span = Tuple[int, int, int]
 
 
 def _width(total: int) -> int:
-    return total if total <= WIDTH else _SMALL_WIDTH if total <= _SMALL else WIDTH
+    return total if total <= WIDTH else _SMALL_WIDTH if total <= SMALL else WIDTH
 
 
 def is_freed(tensor: Any) -> bool:
@@ -119,10 +119,10 @@ class Sketchbook:
     def _page(tensor: Any) -> tuple[Any, _Span]:
         if type(tensor) in _PLAIN and tensor.dtype in _FLOATS and tensor.layout is torch.strided:
             count = tensor.numel()
-            if count <= _SMALL and not is_freed(tensor):
+            if count <= SMALL and not is_freed(tensor):
                 return tensor, (0, count, count)
         flat, span = _flat(tensor)
-        return (flat.to(_precision(flat)), span) if span[2] <= _SMALL else (_fold(flat, span), (0, WIDTH, WIDTH))
+        return (flat.to(_precision(flat)), span) if span[2] <= SMALL else (_fold(flat, span), (0, WIDTH, WIDTH))
 
     def add(self, name: str, fleeting: Any) -> None:
         """Add to what the name has so far."""
