@@ -22,7 +22,7 @@ from .sandbox import levels, offline, refusals, sockets
 from .sandbox.access import Access
 from .sandbox.launcher import SandboxedCommand
 from .sandbox.scratch import Scratch
-from .stalls import StallDetector
+from .stalls import StallDetector, spins
 from .watched import WatchedJob
 
 _POLL_SECONDS = 0.1  # more often than the ranks' pulse
@@ -51,9 +51,9 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
-    ranks_are_missing = not running and len({rank for state in states for rank in state.ranks}) < states[0].world
-    held = ranks_are_missing or any(state.cut_off for state in states)
-    return News(Stop.STALLED) if stalls.stalled(running, used, processes, held) else News(progress=steps)
+    missing = len({rank for state in states for rank in state.ranks}) < states[0].world
+    cut_off = any(state.cut_off for state in states)
+    return News(Stop.STALLED) if stalls.stalled(running, used, processes, missing, cut_off) else News(progress=steps)
 
 
 class _RunningJob:
@@ -63,7 +63,7 @@ class _RunningJob:
         self._reporter, self._started = reporter, time.monotonic()
         self._launcher, self._folder = launcher, folder
         self._tree = ProcessTree(launcher.pid)
-        self._stalls = StallDetector(timeout)
+        self.stalls = StallDetector(timeout)
         self._pulses: dict[int, Pulse] = {}
         self._ends: dict[int, End] = {}
         self._gone: dict[int, float] = {}
@@ -77,7 +77,7 @@ class _RunningJob:
         states = self.nodes.compare_notes(own)
         if self.nodes.is_guest:  # the head keeps the time too
             return News(self.nodes.stop, progress=time.monotonic())
-        return _news(states, self._stalls)
+        return _news(states, self.stalls)
 
     def _state(self) -> NodeState:
         members = records.members(self._pulses)
@@ -102,11 +102,19 @@ class _RunningJob:
             parked=any(pulse.status.parked for pulse in self._pulses.values()),
             refused=bool(refused.write or refused.outside),
             status=self._launcher.poll(),
-            processor_seconds=self._tree.processor_seconds(),
+            processor_seconds=self._processor_seconds(),
             processes=len(self._pulses),
             cut_off=any(connection.time > advanced for connection in refused.connections),
             listeners=sockets.open_to_other_nodes() if self.nodes.has_company else frozenset(),
         )
+
+    def _processor_seconds(self) -> float:
+        used = self._tree.processor_seconds()
+        for pid, pulse in self._pulses.items():
+            with contextlib.suppress(psutil.Error):
+                if spins(pulse) and self._tree.runs(pid):
+                    used -= sum(psutil.Process(pid).cpu_times()[:2])
+        return used
 
     def last_look(self) -> LastLook:
         self.look()
@@ -170,6 +178,8 @@ def run(
         with contextlib.closing(job.nodes):
             try:
                 stop = supervise(job, timeout)
+                if stop is Stop.TIMED_OUT and job.stalls.stuck:
+                    stop = Stop.STALLED
                 job.nodes.share_last_looks(stop, job.last_look())
             finally:
                 job.kill()

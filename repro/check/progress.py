@@ -43,5 +43,6 @@ def _waiting(node: NodeState, steps: int) -> str:
         return f"waiting for all {node.world} ranks to start, each under a check"
     if not node.running:
         return "waiting for the ranks to start"
-    line = node.running[0].place.location
+    # The rank that the others wait for is the one outside a collective.
+    line = min((pulse.place for pulse in node.running), key=lambda place: bool(place.collective)).location
     return f"waiting for optimizer step {steps + 1}" + (f", at {line}" if line else "")

@@ -1,4 +1,8 @@
-"""Tells a job that hangs from one that is slow."""
+"""Tells a job that hangs from one that is slow, so that a hang need not cost the whole timeout.
+
+A job hangs only if nothing can end its wait: every rank that has not left is in a collective, and stays there. A rank
+that is anywhere else may be uploading, sleeping or compiling, and gets all the time that ``--timeout`` gives it.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,14 @@ from ..core.events.process import Pulse
 _DEADLOCK_SECONDS = 8.0
 _IDLE_SHARE = 0.06  # of one core; a waiting gloo rank and its pulse use about a third of that
 _IDLE_WINDOW_SECONDS = 3.0  # processor time is counted in ticks of 10 ms, too coarse for a shorter one
-# Shares of the timeout. A rank may wait for one that sleeps or downloads, so that takes longer to count as a hang.
-_WAIT_FOR_AN_IDLE_RANK = 1 / 10
-# NCCL waits by spinning, at whichever line next needs the GPU, so there only a frozen stack shows a hang.
-_FROZEN_ON_A_GPU = 1 / 5
-# For ranks that are not under check yet, or for a server that the sandbox refuses. A sound job may be busy on another
-# node meanwhile, or reading from a slow disk.
-_WAIT_AT_THE_SANDBOX = 1 / 5
+# Of the timeout, where the work that a job waits for would not show as processor time: it is on a GPU, or on a node
+# that is not under check yet.
+_SHARE_FOR_UNSEEN_WORK = 1 / 5
+
+
+def spins(pulse: Pulse) -> bool:
+    """NCCL waits by spinning, so the processor time of a rank on a GPU says nothing. That of its children does."""
+    return pulse.status.device == "cuda"
 
 
 class _Stopwatch:
@@ -33,41 +38,38 @@ class _Stopwatch:
 
 
 class StallDetector:
+    """``stuck`` is the weaker test for when the timeout has run out: it holds although some other process is busy."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._counts, self._waits, self._stacks, self._idle = _Stopwatch(), _Stopwatch(), _Stopwatch(), _Stopwatch()
-        self._held = _Stopwatch()
+        self._progress, self._stacks, self._idle = _Stopwatch(), _Stopwatch(), _Stopwatch()
         self._samples: list[tuple[float, float]] = []  # a time, and the processor seconds used by then
+        self.stuck = False
 
-    def stalled(self, running: Sequence[Pulse], processor_seconds: float, processes: int, held: bool = False) -> bool:
+    def stalled(self, running: Sequence[Pulse], used: float, processes: int, missing: bool, cut_off: bool) -> bool:
         """Call it at every look at the job, with the latest pulse of each rank that has not ended.
 
-        ``held`` says that the job may be waiting for something that the sandbox keeps from it.
+        ``used`` is the processor time of all processes that do not spin. Ranks are ``missing`` until all have joined.
+        The job is ``cut_off`` if it may be waiting for a server that the sandbox refuses.
         """
-        counts, waits, stacks, on_gpus = [], [], [], True
-        for pulse in running:
-            status = pulse.status
-            counts.append(status.progress)
-            if not status.parked:
-                stacks.append((status.progress, pulse.place.frames))
-                on_gpus = on_gpus and status.device == "cuda" and status.backwards > 0
-                if pulse.place.collective:
-                    waits.append((status.progress, pulse.place.frames[-1]))
-        idle = min(self._counts.lasted(counts), self._waits.lasted(waits), self._idle_for(processor_seconds, processes))
-        if min(idle, self._held.lasted(held)) > _WAIT_AT_THE_SANDBOX * self._timeout and held:
+        held = cut_off or (missing and not running)
+        progress = self._progress.lasted((held, [pulse.status.progress for pulse in running]))
+        idle = min(progress, self._idle_for(used, processes))
+        if held and idle > _SHARE_FOR_UNSEEN_WORK * self._timeout:
             return True
-        frozen = self._stacks.lasted(stacks)
-        if waits and len(waits) == len(stacks) and idle > _DEADLOCK_SECONDS:
-            return True
-        if waits and idle > _WAIT_FOR_AN_IDLE_RANK * self._timeout:
-            return True
-        return bool(stacks) and on_gpus and frozen > _FROZEN_ON_A_GPU * self._timeout
+        places = [pulse.place for pulse in running if not pulse.status.parked]
+        still = min(progress, self._stacks.lasted(places))
+        all_wait = bool(places) and not missing and all(place.collective for place in places)
+        computing = any("backward" in place.collective for place in places)  # a slow one looks like one that waits
+        self.stuck = all_wait and not computing and still > min(_DEADLOCK_SECONDS, self._timeout / 2)
+        unseen = _SHARE_FOR_UNSEEN_WORK * self._timeout if any(map(spins, running)) else 0.0
+        return all_wait and min(still, idle) > max(_DEADLOCK_SECONDS, unseen)
 
     def _idle_for(self, used: float, processes: int) -> float:
-        """How long the whole job has used next to no processor time."""
+        """How long the job has used next to no processor time. The sum falls when a child ends, which is work too."""
         now = time.monotonic()
         self._samples.append((now, used))
         while now - self._samples[0][0] >= _IDLE_WINDOW_SECONDS:
             del self._samples[0]
-        busy = used - self._samples[0][1] > _IDLE_SHARE * _IDLE_WINDOW_SECONDS * max(processes, 1)
+        busy = abs(used - self._samples[0][1]) > _IDLE_SHARE * _IDLE_WINDOW_SECONDS * max(processes, 1)
         return self._idle.lasted(now if busy else None)

@@ -21,7 +21,7 @@ TABLE = "repro/record/private_names.py"
 
 # The scan cannot tell whose a name is, so any that is not torch's must stand here.
 NOT_TORCHS = {
-    "Python": "_bootstrap _bootstrap_inner _config _current_frames _exit _fields _getframe",
+    "Python": "_bootstrap _bootstrap_inner _config _current_frames _DummyThread _exit _fields _getframe",
     "pytest": "_io _pytest _reprcompare _tw",
     "Lightning": "_forward_module _load_external_callbacks",
     "Hugging Face": "_indices _shared_state",

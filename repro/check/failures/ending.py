@@ -11,18 +11,20 @@ from ...core.outcome import Ending, Failure, Verdict
 from ...launch.blame import Casualty, Fall, cause_first
 from ...launch.supervisor import Stop
 from ..evidence import Evidence, derived
+from ..finding import Doubt
 from ..watched import Rank, WatchedJob
 from . import hindrance
 from .hangs import standoff
 from .hindrance import Hindrance
 
 _NO_HEADWAY = (Stop.STALLED, Stop.TIMED_OUT)
+_MOST_RANKS = 3  # named in one sentence, those that the others wait for first
 
 
 class Downfall(Enum):
     RAISED = auto()
     DIED = auto()
-    SANDBOX_REFUSED = auto()  # no fault of the script's
+    SANDBOX_REFUSED = auto()  # or the time ran out; no fault of the script's
     # In these, the ranks were out of step.
     DEADLOCK = auto()
     PEER_FINISHED = auto()
@@ -69,11 +71,18 @@ def _ended_by_refusal(job: WatchedJob) -> bool:
     return not any(rank.died or (rank.error and rank.error.time < write.time) for rank in job.ranks)
 
 
-def _stalled(job: WatchedJob) -> bool:
-    """A backward that is merely slow looks like one that waits, so after a timeout it does not count."""
-    if job.stop is Stop.TIMED_OUT:
-        return all(rank.place.collective and not rank.in_backward for rank in job.ranks)
-    return job.stop is Stop.STALLED
+def _all_wait(job: WatchedJob) -> bool:
+    return job.stop is Stop.STALLED and all(rank.waits_in or rank.finished or rank.status.parked for rank in job.ranks)
+
+
+def _out_of_time(job: WatchedJob) -> Hindrance | None:
+    """The job might have gone on, so this is no hang."""
+    if job.stop not in _NO_HEADWAY or _all_wait(job):
+        return None
+    ranks = sorted(job.ranks, key=lambda rank: bool(rank.waits_in or rank.finished or rank.status.parked))
+    where = "; ".join(rank.whereabouts for rank in ranks[:_MOST_RANKS])
+    text = f"no optimizer step came for {job.timeout:g} s: {where}. If the script needs longer, raise --timeout"
+    return Hindrance(text, Doubt.ENDED_EARLY)
 
 
 def _first_of_each_fall(job: WatchedJob) -> dict[Fall, Rank]:
@@ -96,7 +105,7 @@ def _as_it_looks(evidence: Evidence) -> Collapse | None:
         return Collapse(Downfall.RAISED, first)
     if Fall.VANISHED not in falls and any(rank.status.parked for rank in job.ranks):
         return None  # any wait is for a rank that we stopped
-    if fall is Fall.GAVE_UP or _stalled(job):
+    if fall is Fall.GAVE_UP or _all_wait(job):
         return Collapse(Downfall.DEADLOCK, first)
     if Fall.LOST_A_PEER in falls and any(rank.finished for rank in job.ranks):
         return Collapse(Downfall.PEER_FINISHED, first)
@@ -115,6 +124,8 @@ def collapse(evidence: Evidence) -> Collapse | None:
         found = None
     else:
         found = hindrance.behind_silence(job) if end or job.status or job.stop in _NO_HEADWAY else None
+    if not end and not found:
+        found = _out_of_time(job)
     return Collapse(Downfall.SANDBOX_REFUSED, hindrance=found) if found else end
 
 

@@ -140,6 +140,6 @@ def behind_silence(job: WatchedJob) -> Hindrance | None:
             outcome = f"stood still at {rank.place.location or 'a line of a library'}"
             if fresh or _noticed(connections):
                 return _refused(job, fresh or _noticed(connections), outcome)
-            if job.sandboxes > 1 and job.stop is Stop.STALLED:
-                return _files_are_not_shared(outcome)
+            if job.sandboxes > 1:
+                return _files_are_not_shared(f"{outcome}, where it may only need a longer --timeout")
     return None

@@ -41,6 +41,22 @@ def _place(walk: Iterable[tuple[FrameType, int]]) -> Place:
     return Place(tuple(kept), places.choose((frame.file, frame.line) for frame in reversed(kept)))
 
 
+def _stack(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_stack(frame))[::-1] if frame else []
+
+
+def _current_place(thread: int) -> Place:
+    """On a GPU, autograd's own threads run the backward while the script's waits. Their stacks continue its stack."""
+    frames = sys._current_frames()
+    stack = _stack(frames.get(thread))
+    place = _place(stack)
+    if "backward" not in place.collective:
+        return place
+    of_python = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
+    continued = [_place(stack + _stack(frames[other])) for other in frames.keys() - of_python - {thread}]
+    return min(continued, key=lambda each: bool(each.collective), default=place)  # one that works, if any does
+
+
 def _causes(error: BaseException) -> str:
     """Libraries wrap the error of a socket in several of their own."""
     lines = []
@@ -55,7 +71,7 @@ def _causes(error: BaseException) -> str:
 
 def _describe(error: BaseException, when: float) -> Error:
     walk = list(traceback.walk_tb(error.__traceback__))
-    callers = list(traceback.walk_stack(walk[0][0].f_back))[::-1] if walk and walk[0][0].f_back else []
+    callers = _stack(walk[0][0].f_back) if walk else []
     number = getattr(error, "errno", None)
     number = int(number) if isinstance(number, int) else None
     message = str(str(error)[:_LONGEST_MESSAGE])
@@ -127,9 +143,7 @@ class RankJournal:
             draft.replace(self.folder / f"{os.getpid()}.{suffix}")
 
     def beat(self, thread: int | None = None) -> None:
-        frame = sys._current_frames().get(thread or threading.get_ident())
-        walk = reversed(list(traceback.walk_stack(frame))) if frame else ()
-        self._replace("pulse", Pulse(Status(**self._status), _place(walk)))
+        self._replace("pulse", Pulse(Status(**self._status), _current_place(thread or threading.get_ident())))
 
     def start_pulse(self) -> None:
         if self._pulsing != os.getpid():

@@ -33,6 +33,8 @@ class Place:
     @property
     def collective(self) -> str:
         """What the stack waits in, or the empty string."""
+        if self.frames and "/torch/distributed/checkpoint/" in self.frames[-1].file:
+            return ""  # it reads or writes a file; its collectives have frames of their own
         return waits_in([(frame.file, frame.function) for frame in self.frames])
 
     @property

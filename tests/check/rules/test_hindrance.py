@@ -7,7 +7,7 @@ from staging import raised, run, waiting_in
 
 from repro.check.judge import judge
 from repro.check.sandbox.offline import SERVICES, Offline
-from repro.core.events.process import Status
+from repro.core.events.process import Place, Status
 from repro.core.events.sandbox import Refusals, RefusedConnection
 from repro.launch.supervisor import Stop
 
@@ -43,7 +43,7 @@ def caused_by(causes, end):
         (raised("Parent directory out does not exist."), {"sandboxes": 2}, "inconclusive"),
         (raised("shapes cannot be multiplied"), {"sandboxes": 2}, "crash"),
         ({}, {"sandboxes": 2, "stop": Stop.STALLED}, "inconclusive"),
-        ({"status": Status(advanced=6)}, {**DROPPED, "stop": Stop.STALLED}, "hang"),
+        (waiting_in("broadcast", advanced=6), {**DROPPED, "stop": Stop.STALLED}, "hang"),
         ({"status": Status(advanced=4)}, {**DROPPED, "stop": Stop.STALLED}, "inconclusive"),
         (caused_by("LocalEntryNotFoundError", raised("no model")), HUB, "inconclusive"),
         (caused_by("LocalEntryNotFoundError", raised("no model")), {}, "crash"),
@@ -78,3 +78,9 @@ def test_a_hub_that_is_offline_is_named_although_another_host_was_refused():
 
 def test_a_file_that_every_node_misses_is_the_scripts_crash():
     assert judge(run(ends=(raised(MISSING, errno=2),) * 2, sandboxes=2).job).verdict == "crash"
+
+
+def test_a_rank_outside_any_collective_at_the_timeout_is_named_and_not_blamed():
+    judged = judge(run(ends=(WAITS, {"place": Place(location="train.py:upload")}), stop=Stop.TIMED_OUT).job)
+    assert (judged.verdict, judged.failures, [gap.id for gap in judged.gaps]) == ("inconclusive", (), ["ended-early"])
+    assert "600 s: rank 1 is at train.py:upload" in judged.reason
