@@ -1,10 +1,15 @@
-"""Watches ``torch.compile``: has each graph checked once, and starts a run without it from the same random state."""
+"""Watches ``torch.compile``, and has each graph with a gradient checked once.
+
+Such a graph hides its calls from the other probes, so the script is run a second time without the compiler. That run
+is started from the same random state here.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+import gc
 import hashlib
 import os
 import pickle
@@ -21,7 +26,7 @@ from ...core.events.reference import CompileUsed, FirstLoss, GraphChecked, Proof
 from ...record import private_names
 from ...record.recorder import Patches
 from . import flow, places, variables
-from .compiled_graph import Twin, uses_16_bits
+from .compiled_graph import Twin, uses_16_bits, weights_only_read
 from .imports import after_import
 from .journal import RankJournal
 
@@ -55,6 +60,19 @@ def _communicates(graph: Any) -> bool:
     return False
 
 
+def _takes_a_gradient(graph: Any, inputs: Any) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in [*inputs, *graph.parameters()])
+
+
+def _take_marks_off() -> None:
+    """The compiler is about to trace, and would trace a marked tensor's class. A second run follows what is lost."""
+    for tensor in filter(flow.is_marked, gc.get_objects()):
+        for origin in [value for value in vars(tensor).values() if isinstance(value, flow.Origin)]:
+            flow.unmark(tensor, origin)
+            if origin.live:
+                flow.declining = flow.declined = True
+
+
 def run_eagerly(compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In the place of ``torch.compile``."""
     if hasattr(getattr(torch, "compiler", None), "set_stance"):  # from torch 2.6; the script still finds _orig_mod
@@ -72,7 +90,7 @@ class Compiling:
         self._location: str | None = None
         self._switched_off = ""
         self._trouble: Exception | None = ImportError("torch.compile did not import torch._dynamo.output_graph")
-        self._hides = self._told = self._coarse = self._had_a_loss = False
+        self._hides = self._told = self._coarse = self._had_a_loss = self._marks_are_off = False
         self.in_graph = False
 
     def install(self, patches: Patches) -> None:
@@ -107,7 +125,6 @@ class Compiling:
     def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("disable"):
             return original(*args, **kwargs)
-        flow.declining = True
         self._location = places.here() or self._location
         # A library's own function may never run.
         if not args or isinstance(args[0], torch.nn.Module) or places.called_by_user(2):
@@ -115,6 +132,7 @@ class Compiling:
         compiled = original(*args, **kwargs)
         # Without a model it only returns a decorator, which comes here again. It has imported nothing so far.
         if self._trouble and (args or "model" in kwargs):
+            flow.declining = True
             self._journal.missed("a compiled graph", self._trouble)
         # Without it the compiler traces our own code, which ``interception`` otherwise hides from it.
         private_names.read(private_names.read(torch._C, "_dynamo"), "eval_frame")
@@ -131,42 +149,51 @@ class Compiling:
     def _watch_backends(self, patches: Patches) -> None:
         # The one place through which every graph reaches its backend, from torch 2.0.
         owner = sys.modules["torch._dynamo.output_graph"].OutputGraph
-        original = owner.call_user_compiler
+        original, build = owner.call_user_compiler, owner.__init__
+
+        def begin_tracing(*args: Any, **kwargs: Any) -> None:
+            if not self._marks_are_off:
+                self._marks_are_off = flow.declining  # no more are made from then on
+                _take_marks_off()
+            build(*args, **kwargs)
 
         def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-            plain = None
+            plain, shared = None, set()
             with self._journal.watching("a compiled graph"):
                 plain = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # a backend may rewrite its graph
                 self._coarse |= uses_16_bits(plain)
+                shared = weights_only_read(graph)
             self._journal.advance()
             compiled = original(output, graph, *args, **kwargs)
-            return self._watched(plain, compiled) if plain else compiled
+            return self._watched(plain, compiled, shared) if plain else compiled
 
         patches.replace(owner, "call_user_compiler", call_user_compiler)
+        patches.replace(owner, "__init__", begin_tracing)
 
-    def _watched(self, graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, graph: Any, compiled: Callable[..., Any], shared: set[int]) -> Callable[..., Any]:
         unchecked = [graph]
 
         def run(*inputs: Any) -> Any:
-            self._hides, was_in_graph, self.in_graph = True, self.in_graph, True
+            was_in_graph, self.in_graph = self.in_graph, True
             try:
-                if unchecked and self._journal.active and torch.is_grad_enabled():
-                    self._check(unchecked.pop(), compiled, inputs)
+                # Libraries compile helpers of their own, and a graph without a gradient hides nothing.
+                if unchecked and torch.is_grad_enabled() and _takes_a_gradient(graph, inputs):
+                    self._hides = flow.declining = True
+                    if self._journal.active:
+                        self._check(unchecked.pop(), compiled, inputs, shared)
                 return compiled(*inputs)
             finally:
                 self.in_graph = was_in_graph
 
         return run
 
-    def _check(self, graph: Any, compiled: Callable[..., Any], inputs: Any) -> None:
+    def _check(self, graph: Any, compiled: Callable[..., Any], inputs: Any, shared: set[int]) -> None:
         location = self._location or places.here()
         checked: GraphChecked | None = GraphChecked(location, Proof.NOTHING, obstacle="it calls a collective")
-        if not any(getattr(value, "requires_grad", False) for value in [*inputs, *graph.parameters()]):
-            return
         if not _communicates(graph):
             try:
-                checked = Twin(graph, compiled, inputs, location).check()
-            except Exception as error:
+                checked = Twin(graph, compiled, inputs, shared, location).check()
+            except Exception as error:  # running out of memory too
                 obstacle = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_OBSTACLE]
                 checked = GraphChecked(location, Proof.NOTHING, obstacle=obstacle)
         if checked:
