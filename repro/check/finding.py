@@ -54,6 +54,7 @@ class Doubt(Word):
     GRADIENTS_CHANGED = "gradients-changed"
     RANK_LOCAL_LOSS_WEIGHT = "rank-local-loss-weight"
     LOSS_UNREADABLE = "loss-unreadable"
+    RECOMPUTATION_UNPROVEN = "recomputation-unproven"
     COMPILE_UNPROVEN = "compile-unproven"
     SHARD_UPDATE_UNPROVEN = "shard-update-unproven"
     SHARED_GRADIENTS = "shared-gradients"

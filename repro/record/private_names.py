@@ -97,7 +97,7 @@ NAMES = (
     *_of("the fetcher of a DataLoader", "collate_fn dataset fetch"),
     # Process groups
     *_of("torch.distributed", "_all_gather_base _broadcast_coalesced _DEFAULT_FIRST_BUCKET_BYTES _register_comm_hook"),
-    *_of("torch.distributed.distributed_c10d", "_new_process_group_helper _pg_group_ranks"),
+    *_of("torch.distributed.distributed_c10d", "_get_default_store _new_process_group_helper _pg_group_ranks"),
     *_of("torch.distributed.distributed_c10d", "_world", since=(2, 0)),
     *_of("torch.distributed.distributed_c10d._world", "pg_map", since=(2, 0)),
     *_of("a process group", "_get_sequence_number_for_group"),

@@ -6,6 +6,7 @@ RECOMPUTED = {
     "random_state": ("recomputation-differs", "preserve_rng_state", "preserve_rng_state=True"),
     "other_library": ("recomputation-differs", "Frugal.apply", "restore the random state"),
     "changed_flag": ("recomputation-differs", "use_reentrant=True", "flag"),
+    "late_flag": ("recomputation-differs", "late_gain", "flag"),
     "stored_loss": ("checkpoint-drops-gradients", "use_reentrant=True", "Return that value"),
     "compiled_wrongly": ("compile-changes-gradients", "torch.compile", "backend="),
     "compiled_branch": ("compile-changes-gradients", "torch.compile", "backend="),

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...catalogue.entries import checkpoint_drops_gradients, compile_changes_gradients, recomputation_differs
-from ...core.events.reference import CompileUsed, GraphChecked, LeftCheckpoint, Proof, Recomputed
+from ...core.events.reference import Compared, CompileUsed, GraphChecked, LeftCheckpoint, Proof, Recomputed
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap, Verified
 from ..rule import Found, Needs, Topic, rule
 from ..uncompiled import first_gradients
 
 _PROOFS = {Proof.EAGER: "the same graph in eager mode", Proof.FINITE_DIFFERENCE: "a finite difference of its forward"}
+# Rows that nothing reads leave a result exactly as it was. A branch whose weights start near zero, as LoRA's, changes
+# it by little, and its own gradient by much.
+_SAME_RESULT = 1e-6
 
 
 def _first_step_with(evidence: Evidence, event: object) -> int | None:
@@ -22,23 +25,49 @@ def _first_step_with(evidence: Evidence, event: object) -> int | None:
     return None
 
 
+def _differs(evidence: Evidence, wrong: Recomputed, since: Recomputed) -> Finding:
+    step = _first_step_with(evidence, since)
+    summary = (
+        f"gradients are not those of the loss from optimizer step {step}: the backward recomputes other values "
+        f"than the forward had (relative difference {wrong.error:.2g})"
+    )
+    detail, advice = "checkpoints a block that does not repeat itself", ""
+    if wrong.forgets_random_state:
+        detail = "checkpoints a block with preserve_rng_state=False, so its dropout draws new masks"
+        advice = "Pass preserve_rng_state=True, which is the default."
+    return Finding(recomputation_differs.BUG, summary, detail, wrong.location, step, advice=advice)
+
+
+def _judge_line(evidence: Evidence, runs: list[Recomputed]) -> Finding | Gap | Recomputed:
+    """Of the blocks that one line checkpoints. If they are sound, the comparison with the worst error."""
+    where = f"the block that {runs[0].location or 'a library'} recomputes"
+    runs = [run for run in runs if run.compared is not Compared.NOTHING]
+    if not runs:
+        return Gap(f"{where}: none of its values could be compared", Doubt.RECOMPUTATION_UNPROVEN)
+    results = [run for run in runs if run.compared is Compared.RESULT]
+    apart = [run for run in runs if run.error > run.bound]
+    if not apart or (results and all(run.error <= _SAME_RESULT for run in results)):
+        return max(results if apart else runs, key=lambda run: run.error)
+    for run in apart:
+        if run in results or run.forgets_random_state or (run.compared is Compared.LAYER and not results):
+            return _differs(evidence, run, since=apart[0])
+    return Gap(
+        f"{where}: values inside it differ from the forward's (relative difference {apart[0].error:.2g}), and check "
+        "cannot tell whether they reach the gradient",
+        Doubt.RECOMPUTATION_UNPROVEN,
+    )
+
+
 @rule(Topic.LOST_GRADIENTS, Needs.A_RANK)
 def recomputed_otherwise(evidence: Evidence) -> Iterator[Found]:
-    blocks = evidence.of(Recomputed)
-    wrong = next((block for block in blocks if block.error > block.bound), None)
-    if wrong:
-        step = _first_step_with(evidence, wrong)
-        summary = (
-            f"gradients are not those of the loss from optimizer step {step}: the backward recomputes other values "
-            f"than the forward had (relative difference {wrong.error:.2g})"
-        )
-        detail, advice = "checkpoints a block that does not repeat itself", ""
-        if wrong.forgets_random_state:
-            detail = "checkpoints a block with preserve_rng_state=False, so its dropout draws new masks"
-            advice = "Pass preserve_rng_state=True, which is the default."
-        yield Finding(recomputation_differs.BUG, summary, detail, wrong.location, step, advice=advice)
-    elif blocks:
-        worst = max(blocks, key=lambda block: block.error)
+    lines: dict[str | None, list[Recomputed]] = {}
+    for run in evidence.of(Recomputed):
+        lines.setdefault(run.location, []).append(run)
+    judged = [_judge_line(evidence, runs) for runs in lines.values()]
+    sound = [each for each in judged if isinstance(each, Recomputed)]
+    yield from (each for each in judged if not isinstance(each, Recomputed))
+    if sound and len(sound) == len(judged):
+        worst = max(sound, key=lambda run: run.error)
         yield Verified("checkpoints recompute what the forward computed, in the first steps", worst.error, worst.bound)
 
 

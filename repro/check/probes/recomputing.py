@@ -1,24 +1,31 @@
 """Compares what a backward computes again with what the forward computed. Only then is the gradient the loss's own.
 
-There are two ways to recompute. Hooks on saved tensors must give back the values that they were handed. An autograd
-Function that runs its block again must get what it first returned, and so must each layer that gets the same input.
+What counts is a block's result, in the rows that get a gradient. Its inner values may hold padding that is never
+initialised and never read. Results are seen in torch's ``checkpoint``, and in any autograd Function whose backward
+runs its block again.
+
+A non-reentrant checkpoint stops recomputing before it has a result. So the tensors that it saves are compared, and
+once one differs, the checkpoints of the next steps are made to run to their end.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
 import torch
 
-from ...core.events.reference import LeftCheckpoint, Recomputed
+from ...core.events.reference import Compared, LeftCheckpoint, Recomputed
 from ...record import private_names
 from ...record.interception import intercept
 from ...record.recorder import Patches
 from . import flow, places
+from .imports import after_import
 from .journal import RankJournal
 from .sketch import sketch, tensors_in
 
@@ -26,22 +33,36 @@ _STEPS = 3  # it costs two passes over every activation, and a block that is not
 # Kernels that add in any order, and those that differ with and without a gradient, stay far below these.
 _BOUND = 1e-3
 _COARSE_BOUND = 3e-2
-_RECOMPUTES = re.compile(r"checkpoint|ckpt|recomput|remat", re.IGNORECASE)
 _FIRST_RUN = "_ddp_repro_first_run"
+_SUSPECTED = "ddp-repro/recomputed/"  # in the job's store, before the number of a step
 
 
 class _Value:
-    """What is kept of a tensor."""
+    """What is kept of a tensor: a sketch, or ``by_row`` one number for each row."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, by_row: bool = False) -> None:
         self.shape, self.coarse = tensor.shape, tensor.dtype in (torch.float16, torch.bfloat16)
+        self._read: Any = None
         with torch.no_grad():
             plain = tensor.detach()
-            self.sketch = sketch(plain.nan_to_num(0, 0, 0) if plain.is_floating_point() else plain).double()
+            plain = plain.nan_to_num(0, 0, 0) if plain.is_floating_point() else plain
+            if by_row and plain.dim() > 1 and plain.is_floating_point():
+                weights = torch.arange(1.0, plain.shape[-1] + 1, device=plain.device).square().sin()
+                self._numbers = (plain * weights).sum(-1).nan_to_num(0, 0, 0).double()
+                if tensor.requires_grad:
+                    tensor.register_hook(self._gradient_arrived)
+            else:
+                self._numbers = sketch(plain).nan_to_num(0, 0, 0).double()
 
-    def distance(self, other: _Value) -> float:
-        size = float(torch.maximum(self.sketch.norm(), other.sketch.norm()))
-        return float((self.sketch - other.sketch).norm()) / size if size else 0.0
+    def _gradient_arrived(self, gradient: Any) -> None:
+        with contextlib.suppress(Exception):  # then all rows are compared
+            self._read = gradient.ne(0).any(-1)
+
+    def distance(self, first: _Value) -> float:
+        read = ... if first._read is None else first._read
+        ours, theirs = self._numbers[read], first._numbers[read]
+        size = float(torch.maximum(ours.norm(), theirs.norm()))
+        return float((ours - theirs).norm()) / size if size else 0.0
 
 
 def _has_values(tensor: Any) -> bool:
@@ -55,8 +76,9 @@ def _has_values(tensor: Any) -> bool:
     return not hasattr(tensor, "untyped_storage") or bool(tensor.untyped_storage().nbytes())  # FSDP frees storage
 
 
-def _values(tensors: Any) -> list[_Value]:
-    return [_Value(tensor) for tensor in tensors_in(tensors) if _has_values(tensor)]
+def _values(tensors: Any, by_row: bool = False) -> list[_Value]:
+    local = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors_in(tensors)]  # of a DTensor
+    return [_Value(tensor, by_row) for tensor in local if _has_values(tensor)]
 
 
 def _distance(again: list[_Value], first: list[_Value]) -> float | None:
@@ -78,13 +100,12 @@ class _LayerCall:
 
 @dataclass
 class _Block:
-    """The first run of something that a backward may run again."""
+    """The first run of something that a backward may run again. ``outputs`` is ``None`` until that has ended."""
 
     location: str | None
-    by_name: bool = True
     forgets_random_state: bool = False
     coarse: bool = False
-    outputs: list[_Value] = field(default_factory=list)
+    outputs: list[_Value] | None = None
     calls: list[_LayerCall] = field(default_factory=list)
     calls_again: int = 0
     origin: flow.Origin | None = None
@@ -98,19 +119,12 @@ class _Packed:
 
 def _block_in_backward() -> _Block | None:
     for frame in places.frames():
-        if frame.f_code.co_name == "backward":
+        if frame.f_code.co_name in ("apply", "apply_boxed", "backward"):  # torch's own methods of the node
             node = places.first_argument(frame)
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 block: _Block | None = getattr(node, _FIRST_RUN, None)
                 return block
     return None
-
-
-def _told_to_forget_random_state() -> bool:
-    for frame in places.frames():
-        if "preserve_rng_state" in frame.f_code.co_varnames:
-            return frame.f_locals.get("preserve_rng_state") is False
-    return False
 
 
 def _is_running_statistic(tensor: Any) -> bool:
@@ -138,22 +152,26 @@ def _unbound(method: Any) -> Callable[..., Any]:
 class Recomputing:
     def __init__(self, journal: RankJournal) -> None:
         self._journal = journal
-        self._running: list[_Block] = []
+        self._running: list[_Block] = []  # the Functions in their forward
+        self._checkpoint: _Block | None = None  # torch's, in its forward
         self._origins: list[flow.Origin] = []
-        self._worst: dict[tuple[str | None, float], float] = {}
-        self._functions_seen = False
+        self._worst: dict[tuple[object, ...], float] = {}
+        self._functions_seen = self._unpacking = self._suspects = False
+        self._steps_asked = 0
 
     def install(self, patches: Patches) -> None:
         with self._journal.watching("a checkpoint"):
             patches.around(torch.autograd.graph.saved_tensors_hooks, "__init__", self._hooks_built)
             apply = inspect.getattr_static(torch.autograd.Function, "apply")  # inherited from C before torch 2.0
             patches.replace(torch.autograd.Function, "apply", classmethod(intercept(_unbound(apply), self._apply)))
+        home = "torch.utils.checkpoint"
+        after_import(home, lambda: patches.around(sys.modules[home], "checkpoint", self._run_checkpoint))
         for name in ("backward", "grad"):
             patches.around(torch.autograd, name, self._differentiate)
 
     @property
     def _wanted(self) -> bool:
-        return self._journal.active and self._journal.trace.steps < _STEPS
+        return self._journal.active and self._journal.trace.steps < (2 * _STEPS if self._suspects else _STEPS)
 
     @property
     def watches_layers(self) -> bool:
@@ -164,40 +182,84 @@ class Recomputing:
         while self._origins:
             self._origins.pop().live = False
 
-    def _report(self, block: _Block, error: float | None) -> None:
+    def _report(self, block: _Block, compared: Compared, error: float | None) -> None:
+        if error is None:
+            compared, error = Compared.NOTHING, 0.0
         bound = _COARSE_BOUND if block.coarse else _BOUND
-        if error is not None and error > self._worst.get((block.location, bound), -1.0):
-            self._worst[block.location, bound] = error
-            self._journal.write(Recomputed(block.location, error, bound, block.forgets_random_state))
+        if error > self._worst.get((block.location, compared, bound), -1.0):
+            self._worst[block.location, compared, bound] = error
+            self._journal.write(Recomputed(block.location, error, bound, block.forgets_random_state, compared))
+            if compared is Compared.OTHER and error > bound:
+                self._add_suspicions(self._journal.trace.steps, 1)
+
+    def _keep_outputs(self, block: _Block, output: Any) -> None:
+        block.outputs = _values(output, by_row=True)
+        block.coarse |= any(value.coarse for value in block.outputs)
+
+    # torch's checkpoint
+
+    def _add_suspicions(self, step: int, count: int) -> int:
+        """The end of a block may hold a collective, so all ranks must run it or none. They agree through the store."""
+        distributed = torch.distributed.distributed_c10d
+        return int(distributed._get_default_store().add(f"{_SUSPECTED}{step}", count))
+
+    def _run_checkpoint(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._journal.watching("a checkpoint"):
+            while self._journal.active and self._steps_asked < min(self._journal.trace.steps, _STEPS):
+                self._suspects |= bool(self._add_suspicions(self._steps_asked, 0))
+                self._steps_asked += 1
+        if not args or not self._wanted or not torch.is_grad_enabled():
+            return original(*args, **kwargs)
+        block = _Block(places.here(), forgets_random_state=kwargs.get("preserve_rng_state") is False)
+        early_stop = getattr(sys.modules["torch.utils.checkpoint"], "set_checkpoint_early_stop", None)  # from 2.1
+        function = intercept(functools.partial(args[0]), functools.partial(self._run_block, block))
+        outer, self._checkpoint = self._checkpoint, block
+        try:
+            with early_stop(False) if early_stop and self._suspects else contextlib.nullcontext():
+                output = original(function, *args[1:], **kwargs)
+        finally:
+            self._checkpoint = outer
+        with self._journal.watching("a checkpoint"):
+            self._keep_outputs(block, output)
+        return output
+
+    def _run_block(self, block: _Block, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if block.outputs is not None:
+            with self._journal.watching("a checkpoint"):
+                self._report(block, Compared.RESULT, _distance(_values(output, by_row=True), block.outputs))
+        return output
 
     # Hooks on saved tensors
 
     def _hooks_built(self, original: Callable[..., None], hooks: Any, /, *args: Any, **kwargs: Any) -> None:
         original(hooks, *args, **kwargs)
-        pack = hooks.pack_hook
-        name = f"{getattr(pack, '__module__', '')}.{getattr(pack, '__qualname__', '')}"
-        # torch's hooks for the second run only carry its values over to those of the first.
-        if self._wanted and _RECOMPUTES.search(name) and not re.search("_recomputation_hook|inner_pack", name):
-            block = _Block(places.here(), forgets_random_state=_told_to_forget_random_state())
-            hooks.pack_hook = intercept(pack, functools.partial(self._pack, block))
-            hooks.unpack_hook = functools.partial(self._unpack, block, hooks.unpack_hook)
+        pack, unpack = hooks.pack_hook, hooks.unpack_hook
+        # Those of a second run only carry its values over to the first. The compiler inlines hooks that are modules.
+        if not self._wanted or self._unpacking or isinstance(pack, torch.nn.Module) or pack is torch.Tensor.detach:
+            return
+        # Other hooks than torch's checkpoint may offload in fewer bits.
+        block = self._checkpoint or _Block(places.here(), coarse=True)
+        hooks.pack_hook = intercept(pack, functools.partial(self._pack, block))
+        hooks.unpack_hook = functools.partial(self._unpack, block, unpack)
 
     def _pack(self, block: _Block, original: Callable[[Any], Any], tensor: Any) -> Any:
-        inner = original(tensor)
+        value = None
         with self._journal.watching("a checkpoint"):
-            if _has_values(tensor) and not _saves_running_statistic(tensor):
+            if self._wanted and _has_values(tensor) and not _saves_running_statistic(tensor):
                 value = _Value(tensor)
                 block.coarse |= value.coarse
-                return _Packed(inner, value)
-        return inner
+        return _Packed(original(tensor), value) if value else original(tensor)
 
     def _unpack(self, block: _Block, original: Callable[[Any], Any], packed: Any) -> Any:
-        if not isinstance(packed, _Packed):
-            return original(packed)
-        tensor = original(packed.inner)
+        outer, self._unpacking = self._unpacking, True
+        try:
+            tensor = original(packed.inner if isinstance(packed, _Packed) else packed)
+        finally:
+            self._unpacking = outer
         with self._journal.watching("a checkpoint"):
-            if not _is_running_statistic(tensor):
-                self._report(block, _distance(_values(tensor), [packed.value]))
+            if isinstance(packed, _Packed) and not _is_running_statistic(tensor):
+                self._report(block, Compared.OTHER, _distance(_values(tensor), [packed.value]))
         return tensor
 
     # Autograd Functions
@@ -205,8 +267,8 @@ class Recomputing:
     def _apply(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._wanted or not torch.is_grad_enabled() or function.__module__.startswith("torch._"):
             return original(function, *args, **kwargs)
-        block = _Block(places.here(), by_name=bool(_RECOMPUTES.search(function.__name__)))
-        if block.by_name:
+        block = _Block(places.here())
+        if any(callable(argument) and not isinstance(argument, type) for argument in args):  # it is given a block
             report = functools.partial(self._journal.write, LeftCheckpoint(block.location))
             block.origin = flow.Origin(lambda attached: report, ends_at_detach=True)
             self._origins.append(block.origin)
@@ -215,15 +277,14 @@ class Recomputing:
             output = original(function, *args, **kwargs)
         finally:
             self._running.pop()
-        if block.by_name or block.calls:
+        if block.origin or block.calls:
             with self._journal.watching("a checkpoint"):
                 self._keep_first_run(block, output)
         return output
 
     def _keep_first_run(self, block: _Block, output: Any) -> None:
         flow.unmark(output, block.origin)
-        block.outputs = _values(output)
-        block.coarse |= any(value.coarse for value in block.outputs)
+        self._keep_outputs(block, output)
         for tensor in tensors_in(output):
             if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
                 block.forgets_random_state = getattr(tensor.grad_fn, "preserve_rng_state", None) is False
@@ -257,15 +318,18 @@ class Recomputing:
             error = _distance(again.outputs, first.outputs) if apart is not None and apart < _BOUND / 100 else None
             if error is not None:
                 errors.append(error)
-        self._report(block, min(errors, default=None))
+        if errors:
+            self._report(block, Compared.LAYER, min(errors))
 
     def _differentiate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         block = _block_in_backward() if self._functions_seen and self._wanted else None
-        # Any other Function that calls autograd in its backward, as for a surrogate gradient, differs on purpose.
-        if block and (block.by_name or block.calls_again == len(block.calls)):
+        if block and block.outputs is not None:
             with self._journal.watching("a checkpoint"):
                 roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-                self._report(block, _distance(_values(roots), block.outputs))
+                # Unless it has called the same layers, it may differentiate a part of its block, or a surrogate.
+                compared = Compared.RESULT if block.calls_again == len(block.calls) > 0 else Compared.OTHER
+                if block.origin or block.calls_again:
+                    self._report(block, compared, _distance(_values(roots, by_row=True), block.outputs))
         return original(*args, **kwargs)
 
 

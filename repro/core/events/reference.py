@@ -8,6 +8,15 @@ from enum import Enum, auto
 from . import Event
 
 
+class Compared(Enum):
+    """Which values of a recomputed block. Only its result is sure to reach the gradient."""
+
+    RESULT = auto()
+    LAYER = auto()  # the output of a layer that got the same input
+    OTHER = auto()  # a saved tensor, or what may be the result
+    NOTHING = auto()
+
+
 @dataclass(frozen=True)
 class Recomputed(Event):
     """A backward computed again what the forward of this line had, and the worst value was off by ``error``.
@@ -19,6 +28,7 @@ class Recomputed(Event):
     error: float
     bound: float
     forgets_random_state: bool = False
+    compared: Compared = Compared.RESULT
 
 
 @dataclass(frozen=True)

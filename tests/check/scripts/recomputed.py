@@ -3,6 +3,7 @@
 python recomputed.py CASE [BACKEND]
 """
 
+import itertools
 import sys
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 CASE, BACKEND = [*sys.argv[1:], "aot_eager"][:2]
+LEFTOVERS = itertools.count()
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)
@@ -50,6 +52,11 @@ class Spike(torch.autograd.Function):
             return torch.autograd.grad(x.sigmoid(), x, gradient)
 
 
+def padded(x):
+    """Stands for a kernel that leaves its padding uninitialised: nothing reads the last rows, and they change."""
+    return torch.cat([x, torch.full((4, 16), float(next(LEFTOVERS)))]).sin()
+
+
 def block():
     return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.3))
 
@@ -59,7 +66,7 @@ class Checkpointed(nn.Module):
         super().__init__()
         self.stem, self.router, self.head = nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 2)
         self.first, self.second = block(), block()
-        self.gain = 1.0
+        self.gain = self.late_gain = 1.0
 
     def routed(self, x):
         shares = self.router(x).softmax(-1)
@@ -69,7 +76,12 @@ class Checkpointed(nn.Module):
     def forward(self, x, y):
         x = checkpoint(self.first, self.stem(x), use_reentrant=False, preserve_rng_state=CASE != "random_state")
         x = Frugal.apply(self.routed, x) if CASE == "other_library" else checkpoint(self.routed, x, use_reentrant=True)
+        x = checkpoint(lambda x: padded(x)[:8], x, use_reentrant=False, preserve_rng_state=False)
+        x = checkpoint(padded, x, use_reentrant=True)[:8]
+        if CASE == "late_flag":
+            x = checkpoint(lambda x: (x * self.late_gain).sin(), x, use_reentrant=False)
         self.gain += CASE == "changed_flag"
+        self.late_gain += 1
         loss = F.mse_loss(self.head(x + Spike.apply(x)), y)
         return loss + self.balance if CASE == "stored_loss" else loss
 
