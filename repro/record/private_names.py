@@ -43,7 +43,7 @@ NAMES = (
     # Tensors, modules and autograd
     *_of("torch", "_C _utils _foreach_norm"),
     *_of("torch._C", "_get_tracing_state _set_cudnn_allow_tf32 DisableTorchFunction"),
-    *_of("torch._C", "_current_autograd_node _current_graph_task_id _functorch", since=(2, 0)),
+    *_of("torch._C", "_current_autograd_node _current_graph_task_id _DisableTorchDispatch _functorch", since=(2, 0)),
     *_of("torch._C._functorch", "is_functorch_wrapped_tensor", since=(2, 0)),
     *_of("torch._C of a CUDA build", "_cuda_isInBadFork"),
     *_of("torch._utils", "_flatten_dense_tensors"),
@@ -67,7 +67,7 @@ NAMES = (
     # Checkpoints
     *_of("torch.utils.checkpoint", "CheckpointFunction"),
     *_of("torch.utils.checkpoint", "_checkpoint_without_reentrant", until=(2, 1)),
-    *_of("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator _recomputation_hook", since=(2, 1)),
+    *_of("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator", since=(2, 1)),
     *_of("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator_impl", since=(2, 14)),
     *_of("hooks on saved tensors", "pack_hook unpack_hook"),
     # The compilers

@@ -72,7 +72,7 @@ def weights_only_read(graph: Any) -> set[int]:
 
 
 class Twin:
-    """``graph`` holds plain torch calls, and ``compiled`` is what the backend made of it. ``shared`` inputs need no copy."""
+    """``graph`` holds plain torch calls, and the backend made ``compiled`` of it. ``shared`` inputs need no copy."""
 
     def __init__(
         self, graph: Any, compiled: Callable[..., Any], inputs: Sequence[Any], shared: set[int], location: str | None

@@ -37,32 +37,39 @@ _FIRST_RUN = "_ddp_repro_first_run"
 _SUSPECTED = "ddp-repro/recomputed/"  # in the job's store, before the number of a step
 
 
+def _past_dispatch_modes() -> Any:
+    """A selective checkpoint replays the operations of its forward, and would take ours for them."""
+    guard: Any = getattr(torch._C, "_DisableTorchDispatch", None)
+    return guard() if hasattr(guard, "__enter__") else contextlib.nullcontext()  # older releases have no such mode
+
+
 class _Value:
     """What is kept of a tensor: a sketch, or ``by_row`` one number for each row."""
 
     def __init__(self, tensor: Any, by_row: bool = False) -> None:
         self.shape, self.coarse = tensor.shape, tensor.dtype in (torch.float16, torch.bfloat16)
-        self._read: Any = None
-        with torch.no_grad():
+        self.read: Any = None
+        with torch.no_grad(), _past_dispatch_modes():
             plain = tensor.detach()
             plain = plain.nan_to_num(0, 0, 0) if plain.is_floating_point() else plain
             if by_row and plain.dim() > 1 and plain.is_floating_point():
                 weights = torch.arange(1.0, plain.shape[-1] + 1, device=plain.device).square().sin()
-                self._numbers = (plain * weights).sum(-1).nan_to_num(0, 0, 0).double()
+                self.numbers = (plain * weights).sum(-1).nan_to_num(0, 0, 0).double()
                 if tensor.requires_grad:
                     tensor.register_hook(self._gradient_arrived)
             else:
-                self._numbers = sketch(plain).nan_to_num(0, 0, 0).double()
+                self.numbers = sketch(plain).nan_to_num(0, 0, 0).double()
 
     def _gradient_arrived(self, gradient: Any) -> None:
         with contextlib.suppress(Exception):  # then all rows are compared
-            self._read = gradient.ne(0).any(-1)
+            self.read = gradient.ne(0).any(-1)
 
     def distance(self, first: _Value) -> float:
-        read = ... if first._read is None else first._read
-        ours, theirs = self._numbers[read], first._numbers[read]
-        size = float(torch.maximum(ours.norm(), theirs.norm()))
-        return float((ours - theirs).norm()) / size if size else 0.0
+        read = ... if first.read is None else first.read
+        with _past_dispatch_modes():
+            ours, theirs = self.numbers[read], first.numbers[read]
+            size = float(torch.maximum(ours.norm(), theirs.norm()))
+            return float((ours - theirs).norm()) / size if size else 0.0
 
 
 def _has_values(tensor: Any) -> bool:

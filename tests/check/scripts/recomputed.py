@@ -3,6 +3,7 @@
 python recomputed.py CASE [BACKEND]
 """
 
+import functools
 import itertools
 import sys
 
@@ -12,9 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 CASE, BACKEND = [*sys.argv[1:], "aot_eager"][:2]
+SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 LEFTOVERS = itertools.count()
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -76,7 +78,7 @@ class Checkpointed(nn.Module):
     def forward(self, x, y):
         x = checkpoint(self.first, self.stem(x), use_reentrant=False, preserve_rng_state=CASE != "random_state")
         x = Frugal.apply(self.routed, x) if CASE == "other_library" else checkpoint(self.routed, x, use_reentrant=True)
-        x = checkpoint(lambda x: padded(x)[:8], x, use_reentrant=False, preserve_rng_state=False)
+        x = checkpoint(lambda x: padded(x)[:8], x, use_reentrant=False, preserve_rng_state=False, context_fn=SELECTIVE)
         x = checkpoint(padded, x, use_reentrant=True)[:8]
         if CASE == "late_flag":
             x = checkpoint(lambda x: (x * self.late_gain).sin(), x, use_reentrant=False)
