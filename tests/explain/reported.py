@@ -225,6 +225,13 @@ ERRORS = {
         "ValueError: `FlatParameter` requires uniform `requires_grad`",
     ],
     "fsdp-layer-class-missing": ["ValueError: Could not find the transformer layer class GPT2Block in the model."],
+    "plain-tensor-meets-dtensor": [
+        "RuntimeError: aten.add.Tensor: got mixed torch.Tensor and DTensor, need to convert all torch.Tensor",
+    ],
+    "optimizer-state-other-parameters": [
+        "ValueError: loaded state dict contains a parameter group that doesn't match the size of optimizer's group",
+        "ValueError: loaded state dict has a different number of parameter groups",
+    ],
     "sharded-weight-used": [
         "RuntimeError: 'weight' must be 2-D",
         "RuntimeError: aten.mm.default: got mixed torch.Tensor and DTensor, need to convert all torch.Tensor",

@@ -14,5 +14,5 @@ BUG = Bug(
     "weights out, call full_tensor() on each, on every rank.",
     links=("https://github.com/pytorch/pytorch/issues/136336",),
     signatures=(r"copy_\.default:? got mixed torch\.Tensor and DTensor",),
-    overrules=("sharded-weight-used",),
+    overrules=("sharded-weight-used", "plain-tensor-meets-dtensor"),
 )

@@ -9,9 +9,10 @@ BUG = Bug(
     cause="FSDP and ZeRO-3 gather a unit's weights only around that unit's forward. At other times a weight is a flat "
     "shard, or under FSDP2 a DTensor.",
     trigger="generate or another method in place of forward, a layer called outside its unit, or a weight tied across "
-    "two units. With tensor parallelism, a plain tensor that meets a DTensor gives the same error.",
+    "two units.",
     advice="Call the wrapped model itself, and keep tied weights in one unit. For another method, use "
-    "register_fsdp_forward_method (FSDP2) or FSDP.summon_full_params, on every rank.",
+    "register_fsdp_forward_method (FSDP2) or FSDP.summon_full_params, on every rank. If the DTensor "
+    "comes from tensor parallelism instead, make the plain tensor a DTensor too.",
     links=(
         "https://github.com/Lightning-AI/pytorch-lightning/issues/20255",
         "https://github.com/huggingface/trl/issues/4550",
@@ -22,5 +23,8 @@ BUG = Bug(
         r"got mixed torch\.Tensor and DTensor",
         r"weight should have at least three dimensions",
     ),
-    clues=(r"(?i)fsdp|deepspeed|DTensor|'weight' must be 2-D",),
+    clues=(
+        r"(?i)fsdp|deepspeed|fully_shard|'weight' must be 2-D",
+        r"aten\.(mm|addmm|linear|embedding|convolution|native_layer_norm)\.",  # these take a weight
+    ),
 )

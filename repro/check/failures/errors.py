@@ -6,6 +6,7 @@ import re
 
 from ... import catalogue
 from ...catalogue import Bug
+from ...catalogue.entries import plain_tensor_meets_dtensor, sharded_weight_used
 from ...core.events.backward import BackwardRan
 from ...core.events.process import Error
 from ...core.text import shortened
@@ -17,6 +18,8 @@ _LONGEST_SENTENCE = 400  # five lines of a terminal
 
 def identify(error: Error, evidence: Evidence, clue: str = "") -> Bug | None:
     bugs = catalogue.candidates(error.text, error.place.text + clue)
+    if plain_tensor_meets_dtensor.BUG in bugs:  # only FSDP2 makes a DTensor of a weight for part of the time
+        return sharded_weight_used.BUG if error.under_fsdp2 else plain_tensor_meets_dtensor.BUG
     if bugs and bugs[0] in UNUSED_BUGS and evidence.of(BackwardRan):
         return unused_parameter_bug(evidence)
     return bugs[0] if bugs else None

@@ -1,4 +1,7 @@
-"""Why ranks wait for each other."""
+"""Names the cause of a hang, from where each rank waits and what it did before.
+
+Each function knows one cause, and gives ``None`` if the evidence does not fit it. The last is true of any hang.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,11 @@ from ...catalogue.entries import (
     join_skip_unused,
     join_static_graph_search,
     join_zero_accumulation,
+    rank_local_stop,
     uneven_inputs,
 )
 from ...core.events.backward import BackwardRan
-from ...core.events.data import JoinEnded, LoaderExhausted, OutOfInputs
+from ...core.events.data import BatchDrawn, JoinEnded, LoaderExhausted, OutOfInputs, PassBegan
 from ...core.events.model import Wrapped
 from ..causes.unused import awaited_parameters, has_static_graph, unused_parameter_bug
 from ..evidence import Evidence, derived
@@ -24,6 +28,7 @@ from ..watched import Rank
 
 # An epoch has just ended if no more than a step's last events have come since.
 _RECENT_EVENTS = 3
+_NOT_ON_EVERY_RANK = "waits in a collective that not every rank calls at this point"
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,13 @@ def _backwards(rank: Rank) -> int:
     return rank.status.backwards
 
 
+def _in_a_closing_call(rank: Rank) -> bool:
+    return "barrier" in rank.waits_in or "destroy" in rank.waits_in
+
+
 def _alone_in_a_collective(rank: Rank, ranks: Sequence[Rank]) -> bool:
-    """Whether it waits in a collective of the script's own that is no farewell, and that the others are not in."""
-    if not rank.waits_in or _in_ddp(rank) or "barrier" in rank.waits_in or "destroy" in rank.waits_in:
+    """Whether it waits in a collective of the script's own that the others are not in, and is no closing call."""
+    if not rank.waits_in or _in_ddp(rank) or _in_a_closing_call(rank):
         return False
     for moment in rank.trace.moments[-_RECENT_EVENTS:]:
         if isinstance(moment.event, LoaderExhausted):
@@ -76,6 +85,50 @@ def _short_of_parameters(evidence: Evidence) -> Standoff | None:
         if awaited_parameters(rank) and not rank.in_backward:
             detail = "follows a backward that did not reach every parameter"
             return Standoff(unused_parameter_bug(evidence), rank, detail)
+    return None
+
+
+def _has_batches_left(rank: Rank) -> bool:
+    """In its pass over the loader that fed its last backward."""
+    loaders = [backward.feed.loader for backward in rank.trace.of(BackwardRan)[-1:]]
+    left, is_open = None, False
+    for event in (moment.event for moment in rank.trace.moments):
+        if isinstance(event, PassBegan) and event.loader in loaders:
+            left, is_open = event.length, True
+        elif isinstance(event, BatchDrawn) and event.loader in loaders and left:
+            left -= 1
+        elif isinstance(event, LoaderExhausted) and left is None:
+            is_open = False
+    return is_open and left != 0
+
+
+def _stopped_alone(evidence: Evidence) -> Standoff | None:
+    """Another rank trains on, and this one does not, although it has not run out of data."""
+    ranks = evidence.job.ranks
+    ahead = max(ranks, key=_backwards)
+    for rank in ranks:
+        if _backwards(rank) == _backwards(ahead) or _in_ddp(rank) or not _has_batches_left(rank):
+            continue
+        if _alone_in_a_collective(rank, ranks):
+            advice = f"{collective_mismatch.BUG.advice} If this rank has left the loop: {rank_local_stop.BUG.advice}"
+            return Standoff(collective_mismatch.BUG, rank, _NOT_ON_EVERY_RANK, advice)
+        detail = f"trains on after rank {rank.number} has stopped, with batches left in its loader"
+        advice = rank_local_stop.BUG.advice
+        if not rank.finished:
+            advice += " If that rank is still in the loop, it calls a collective there that every rank must call."
+        return Standoff(rank_local_stop.BUG, ahead, detail, advice)
+    return None
+
+
+def _too_slow(evidence: Evidence) -> Standoff | None:
+    """torch's timeout has ended the others' wait for a rank that may only have been slow."""
+    ranks = evidence.job.ranks
+    for rank in ranks:
+        busy = not (rank.waits_in or rank.finished or rank.error or rank.died)
+        if busy and any(other.error and "Timed out" in other.error.text for other in ranks):
+            detail = f"is where rank {rank.number} still was when the wait for it timed out"
+            advice = "If that line is only slow, raise the timeout of init_process_group."
+            return Standoff(collective_mismatch.BUG, rank, detail, advice)
     return None
 
 
@@ -134,17 +187,19 @@ def _in_different_units(evidence: Evidence) -> Standoff | None:
 def _in_different_collectives(evidence: Evidence) -> Standoff:
     ranks = evidence.job.ranks
     oddest = max(ranks, key=lambda rank: (_alone_in_a_collective(rank, ranks), bool(rank.waits_in)))
-    return Standoff(collective_mismatch.BUG, oddest, "waits in a collective that not every rank calls at this point")
+    return Standoff(collective_mismatch.BUG, oddest, _NOT_ON_EVERY_RANK)
 
 
 @derived
 def standoff(evidence: Evidence) -> Standoff:
     """The most particular cause that fits."""
     return (
-        _imitating_wrongly(evidence)
+        _too_slow(evidence)
+        or _imitating_wrongly(evidence)
         or _evaluating_alone(evidence)
         or _in_different_units(evidence)
         or _short_of_parameters(evidence)
+        or _stopped_alone(evidence)
         or _ahead_by_a_batch(evidence)
         or _in_different_collectives(evidence)
     )

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import faulthandler
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -45,15 +46,19 @@ def _stack(frame: FrameType | None) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_stack(frame))[::-1] if frame else []
 
 
+def _stack_of(thread: int) -> Place:
+    """No frame may stay in a variable: one's own would make a cycle, which keeps the script's tensors alive."""
+    return _place(_stack(sys._current_frames().get(thread)))
+
+
 def _current_place(thread: int) -> Place:
     """On a GPU, autograd's own threads run the backward while the script's waits. Their stacks continue its stack."""
-    frames = sys._current_frames()
-    stack = _stack(frames.get(thread))
-    place = _place(stack)
+    place = _stack_of(thread)
     if "backward" not in place.collective:
         return place
     of_python = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
-    continued = [_place(stack + _stack(frames[other])) for other in frames.keys() - of_python - {thread}]
+    others = [_stack_of(other) for other in sys._current_frames().keys() - of_python - {thread}]
+    continued = [Place(place.frames + other.frames, other.location or place.location) for other in others]
     return min(continued, key=lambda each: bool(each.collective), default=place)  # one that works, if any does
 
 
@@ -69,13 +74,34 @@ def _causes(error: BaseException) -> str:
     return "\n".join(lines)
 
 
+def _under_fsdp2() -> bool:
+    if "torch.distributed.fsdp" not in sys.modules:  # this module must not be the one that imports torch
+        return False
+    from ...record.strategies import fsdp2
+
+    return fsdp2.in_use()
+
+
 def _describe(error: BaseException, when: float) -> Error:
     walk = list(traceback.walk_tb(error.__traceback__))
     callers = _stack(walk[0][0].f_back) if walk else []
     number = getattr(error, "errno", None)
     number = int(number) if isinstance(number, int) else None
     message = str(str(error)[:_LONGEST_MESSAGE])
-    return Error(type(error).__name__, message, _place(callers + walk), when, number, _causes(error))
+    return Error(type(error).__name__, message, _place(callers + walk), when, number, _causes(error), _under_fsdp2())
+
+
+@contextlib.contextmanager
+def _no_collection_on_torch_1() -> Iterator[None]:
+    """There, a garbage collection on our thread can clear a live tensor that the script's thread is using in C++."""
+    pause = gc.isenabled() and str(getattr(sys.modules.get("torch"), "__version__", "")).startswith("1.")
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()
 
 
 class RankJournal:
@@ -88,7 +114,7 @@ class RankJournal:
         self._ahead = 0
         self._pulsing = 0
         self._ended = 0
-        self._troubles: dict[str, Blind] = {}  # the first of each subject
+        self._once: dict[object, Event] = {}
 
     @property
     def active(self) -> bool:
@@ -109,8 +135,8 @@ class RankJournal:
             self.trace = TraceWriter(self.folder, str(os.getpid()))
             self._owner = os.getpid()
             self._status["membership"] = Membership(rank, world, time.time())
-            for trouble in self._troubles.values():  # those from before there was a trace to write to
-                self.write(trouble)
+            for event in self._once.values():  # those from before there was a trace to write to
+                self.write(event)
             if not faulthandler.is_enabled():
                 faulthandler.enable(os.open(self.folder / f"{self._owner}.fault", os.O_WRONLY | os.O_CREAT), False)
             self.beat()
@@ -118,6 +144,11 @@ class RankJournal:
     def write(self, event: Event) -> None:
         if self.active:
             self.trace.write(event)
+
+    def write_once(self, event: Event, key: object = None) -> None:
+        """Only the first with this key, or the first of equal events. It is kept until the process is a rank."""
+        if self._once.setdefault(key or event, event) is event:
+            self.write(event)
 
     def advance(self, **status: Any) -> None:
         """Note progress, and any fields of ``Status`` that it changes."""
@@ -132,9 +163,7 @@ class RankJournal:
             self.missed(subject, error)
 
     def missed(self, subject: str, error: Exception) -> None:
-        if subject not in self._troubles:
-            self._troubles[subject] = Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE])
-            self.write(self._troubles[subject])
+        self.write_once(Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE]), key=subject)
 
     def _replace(self, suffix: str, record: Pulse | End) -> None:
         draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
@@ -152,7 +181,8 @@ class RankJournal:
 
     def _pulse(self, thread: int) -> None:
         while self._controller_lives():
-            self.beat(thread)
+            with _no_collection_on_torch_1():
+                self.beat(thread)
             time.sleep(PULSE_SECONDS)
         signal.raise_signal(signal.SIGKILL)  # os.kill waits for the supervisor, which may be dead
 

@@ -14,7 +14,7 @@ from ...core.events.updates import OwnOptimizer, StepBegan
 from ...core.trace import Step
 from ...record import private_names
 from ...record.recorder import Recorder
-from . import places, shards
+from . import framework_warnings, metrics, places, shards
 from .backwards import Backwards
 from .buffers import Buffers
 from .collectives import Collectives
@@ -79,6 +79,8 @@ class Watcher(Recorder):
         self._ties.install(self.patches)
         Joins(self._journal).install(self.patches)
         self._journal.on_finish = self._script_ended
+        metrics.install(self._journal, self.patches)
+        framework_warnings.install(self._journal, self.patches)
 
     def store_all(self, tensors: Iterable[tuple[str, Any]]) -> Mapping[str, Any]:
         with self._journal.watching("a parameter or its gradient"):

@@ -85,6 +85,7 @@ class Error:
     time: float
     errno: int | None = None
     causes: str = ""
+    under_fsdp2: bool = False
 
     @property
     def text(self) -> str:

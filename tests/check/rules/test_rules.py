@@ -31,6 +31,7 @@ from repro.check.evidence import Evidence
 from repro.check.finding import Check
 from repro.check.judge import judge
 from repro.core.events.backward import Caller, CutOff, Expecting, GradientDropped, LossReading
+from repro.core.events.decisions import FrameworkWarned, MetricRead
 from repro.core.events.model import BufferInLoss, BuffersChanged, CommHookRegistered, WeightsLoaded
 from repro.core.events.process import Blind
 from repro.core.events.reference import (
@@ -163,6 +164,10 @@ BUCKET = Refusals(connections=(RefusedConnection("curl", "bucket.example", 1.0),
 READ_ONLY = (raised("Read-only file system", errno=errno.EROFS), LOST)
 
 
+def monitored(*values):
+    return run(lambda rank: [sound(rank), MetricRead("Lightning", "EarlyStopping", "val_loss", values[rank], None)])
+
+
 def stalled(first):
     return run(ends=(first, BARRIER), stop=Stop.STALLED)
 
@@ -197,6 +202,8 @@ CASES = [
         stalled(waiting_in("broadcast", backwards=1)),
         stalled(waiting_in("broadcast", parked=True)),
     ),
+    Case("decided_by_a_local_metric", "rank-local-metric", monitored(0.9, 1.4), monitored(0.9, 0.9)),
+    Case("frameworks_warned", "Lightning warned: rank 0", run(lambda r: [FrameworkWarned("Lightning", f"rank {r}")])),
     Case("watching_failed", "the loss could not be watched", with_events(Blind("the loss", "TypeError"))),
     Case("steps_prove_nothing", "never stepped", run(lambda rank: [backward(rank)])),
     Case("ranks_elsewhere", "only 1 of the 2 ranks", run(ends=(FINISHED,))),
