@@ -1,11 +1,15 @@
-"""Decides which rank failed first, for forked ranks and a user's job alike, and words the forked ranks' failures."""
+"""Decides which rank to blame, for forked ranks and a user's job alike, and words the forked ranks' failures.
+
+When one rank fails, its peers soon fail too, and often report it sooner. So the kind of a failure counts before its
+time. ``check/failures`` goes on from the rank to the line and the catalogue's bug.
+"""
 
 from __future__ import annotations
 
 import re
 import signal
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
@@ -47,6 +51,12 @@ class Casualty:
 
 def cause_first(casualties: Iterable[Casualty]) -> list[Casualty]:
     return sorted(casualties, key=lambda casualty: (casualty.fall, casualty.time))
+
+
+def in_the_minority(collectives: Mapping[int, str]) -> list[int]:
+    """Given what each rank waits in: those in the rarest collective, which are the likeliest to have strayed."""
+    votes = Counter(collectives.values())
+    return [rank for rank, collective in collectives.items() if votes[collective] == min(votes.values())]
 
 
 def blame(reports: Sequence[RankReport], timeout: float) -> tuple[Failure, ...]:
@@ -116,15 +126,15 @@ def _furthest_behind(reports: Sequence[RankReport]) -> list[RankReport]:
 
 def _hang(reports: Sequence[RankReport], running: Sequence[RankReport], timeout: float) -> tuple[Failure, ...]:
     collectives = {report.rank: RankStack.parse(report.stack).collective for report in running}
-    votes = Counter(collectives.values())
     stopped = [report for report in running if report.stopped_by]
     busy = _furthest_behind([report for report in running if not collectives[report.rank]])
     returned = [report for report in reports if report.result is not None]
-    odd_ones = [report for report in running if votes[collectives[report.rank]] == min(votes.values())]
+    minority = in_the_minority(collectives)
+    odd_ones = [report for report in running if report.rank in minority]
     culprits = stopped or busy or returned or odd_ones
 
     cause = "" if stopped else "deadlock: " if running[0].deadlocked else f"no end after {timeout:g} s: "
-    if not stopped and not busy and (returned or len(votes) > 1):
+    if not stopped and not busy and (returned or len(set(collectives.values())) > 1):
         cause += "mismatched collectives: "
     others = [report for report in running if report not in culprits]
 

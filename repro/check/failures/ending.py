@@ -1,4 +1,7 @@
-"""How a job came to a bad end, and through which rank. ``launch.blame`` says which fell first."""
+"""Whether a job crashed, hung, or was cut short through no fault of its own, and which rank is to blame.
+
+``launch.blame`` says which rank failed first, ``hangs`` why ranks wait, and ``findings`` puts the result into words.
+"""
 
 from __future__ import annotations
 

@@ -22,6 +22,7 @@ from ...catalogue.entries import (
 from ...core.events.backward import BackwardRan
 from ...core.events.data import BatchDrawn, JoinEnded, LoaderExhausted, OutOfInputs, PassBegan
 from ...core.events.model import Wrapped
+from ...launch.blame import in_the_minority
 from ..causes.unused import awaited_parameters, has_static_graph, unused_parameter_bug
 from ..evidence import Evidence, derived
 from ..watched import Rank
@@ -186,7 +187,8 @@ def _in_different_units(evidence: Evidence) -> Standoff | None:
 
 def _in_different_collectives(evidence: Evidence) -> Standoff:
     ranks = evidence.job.ranks
-    oddest = max(ranks, key=lambda rank: (_alone_in_a_collective(rank, ranks), bool(rank.waits_in)))
+    minority = in_the_minority({rank.number: rank.waits_in for rank in ranks if rank.waits_in})
+    oddest = max(ranks, key=lambda rank: (_alone_in_a_collective(rank, ranks), rank.number in minority))
     return Standoff(collective_mismatch.BUG, oddest, _NOT_ON_EVERY_RANK)
 
 
