@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from ..core import parity
 from ..core.events.data import OutOfInputs
 from ..core.events.model import Wrapped
-from ..core.events.process import Blind
+from ..core.events.process import ProbeError
 from ..core.events.sharding import Exchanged, Sharded
 from ..core.events.updates import InnerLoopSeen, StepBegan
 from ..core.text import some
 from ..core.trace import Trace
 from ..launch.supervisor import Stop
 from .evidence import Evidence, derived
-from .failures.ending import collapse, failures
-from .failures.hindrance import Hindrance
+from .failures.ending import failures, job_failure
+from .failures.sandbox_causes import Interruption
 from .finding import Doubt, Gap, Limit
 from .measurements.replicas import peers
 from .rule import Found, Needs, Topic, rule
@@ -25,22 +25,22 @@ _ABORT_AT_EXIT = "terminate called without an active exception"
 _MOST_HOSTS = 5
 
 
-def _hindrance(evidence: Evidence) -> Hindrance | None:
-    end = collapse(evidence)
-    return end.hindrance if end else None
+def _interruption(evidence: Evidence) -> Interruption | None:
+    end = job_failure(evidence)
+    return end.interruption if end else None
 
 
 @rule(Topic.RUN, Needs.A_RANK)
 def sandbox_refused(evidence: Evidence) -> Iterator[Found]:
-    if hindrance := _hindrance(evidence):
-        yield Gap(hindrance.text, hindrance.doubt)
+    if interruption := _interruption(evidence):
+        yield Gap(interruption.text, interruption.doubt)
 
 
 @rule(Topic.RUN, Needs.A_RANK)
 def watching_failed(evidence: Evidence) -> Iterator[Found]:
     if not failures(evidence):
-        for blind in evidence.of(Blind):
-            yield Gap(f"{blind.subject} could not be watched ({blind.error})", Doubt.NOT_WATCHED)
+        for probe_error in evidence.of(ProbeError):
+            yield Gap(f"{probe_error.subject} could not be watched ({probe_error.error})", Doubt.NOT_WATCHED)
 
 
 def _why_steps_prove_nothing(evidence: Evidence) -> str:
@@ -56,7 +56,7 @@ def _why_steps_prove_nothing(evidence: Evidence) -> str:
     for windows in zip(*evidence.steps):
         together.append(Trace(tuple(window.step for window in windows)))
     reason = parity.proves_nothing(together, minimum_steps=1)
-    was_cut_short = refusal or _hindrance(evidence)
+    was_cut_short = refusal or _interruption(evidence)
     if not reason and len(set(counts)) > 1 and not evidence.of(OutOfInputs) and not was_cut_short:
         return f"the ranks took different numbers of optimizer steps ({', '.join(map(str, counts))})"
     return reason
@@ -82,14 +82,9 @@ def ranks_elsewhere(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.RUN, Needs.A_RANK)
 def ended_without_a_cause(evidence: Evidence) -> Iterator[Found]:
     job = evidence.job
-    if collapse(evidence):
+    if job_failure(evidence):
         return
-    if job.stop is Stop.TIMED_OUT:
-        yield Gap(
-            f"no optimizer step came for {job.timeout:g} s. If the script needs longer, raise --timeout",
-            Doubt.ENDED_EARLY,
-        )
-    elif job.stop is Stop.FAILED and any(rank.died for rank in job.ranks):
+    if job.stop is Stop.FAILED and any(rank.died for rank in job.ranks):
         yield Gap("a rank's process vanished", Doubt.ENDED_EARLY)
     elif job.status and not job.refusals.write and not (_ABORT_AT_EXIT in job.output and job.finished):
         yield Gap(f"the command exited with status {job.status}, although no rank was seen to fail", Doubt.ENDED_EARLY)
@@ -111,7 +106,7 @@ def obstacle(evidence: Evidence) -> str:
 
 @rule(Topic.RUN, Needs.A_RANK)
 def steps_not_comparable(evidence: Evidence) -> Iterator[Found]:
-    if evidence.steps and not evidence.of(Blind) and obstacle(evidence):
+    if evidence.steps and not evidence.of(ProbeError) and obstacle(evidence):
         yield Gap(f"gradients and weights: {obstacle(evidence)}", Doubt.UNKNOWN_STRATEGY)
 
 
@@ -127,7 +122,7 @@ def later_steps(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.SCOPE, Needs.A_RANK)
 def went_on_without_a_server(evidence: Evidence) -> Iterator[Found]:
     hosts = list(dict.fromkeys(connection.host for connection in evidence.job.refusals.connections))
-    if hosts and not _hindrance(evidence):
+    if hosts and not _interruption(evidence):
         yield Limit(f"what the job does when it reaches {some(hosts, _MOST_HOSTS)}, which takes --network")
 
 

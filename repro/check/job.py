@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from ..core.events.nodes import LastLook, NodeState
-from ..core.events.process import End, Pulse
+from ..core.events.process import End, Heartbeat
 from ..core.trace import read_event
 from ..launch.supervisor import News, ProcessTree, Stop, supervise
 from . import injection, records
@@ -25,7 +25,7 @@ from .sandbox.scratch import Scratch
 from .stalls import StallDetector, spins
 from .watched import WatchedJob
 
-_POLL_SECONDS = 0.1  # more often than the ranks' pulse
+_POLL_SECONDS = 0.1  # more often than the ranks' heartbeat
 _AHEAD_SECONDS = 60.0  # for ranks to reach their next epoch, past a short evaluation and a checkpoint
 _GRACE_SECONDS = 5.0  # for the peers of a failed rank to show where they were
 _LAST_STEP_SECONDS = 2.0  # after a refused write, for the other ranks to finish the step that they are in
@@ -34,7 +34,7 @@ _OUTPUT_BYTES = 1 << 20  # from the end: room for every rank's traceback
 
 def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     """Of the whole job. A rank may wait for one that is busy on another node, so no node can tell a hang alone."""
-    running: list[Pulse] = []
+    running: list[Heartbeat] = []
     for state in states:
         running += state.running
     steps = sum(state.steps for state in states)
@@ -46,8 +46,8 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     if any(state.failed for state in states):
         return News(Stop.FAILED, _GRACE_SECONDS, steps)
     # A script that is not distributed has no rank, and parks too.
-    if any(state.parked for state in states) and all(pulse.status.parked for pulse in running):
-        return News(Stop.ENOUGH, _AHEAD_SECONDS if any(pulse.status.ahead for pulse in running) else 0.0)
+    if any(state.parked for state in states) and all(heartbeat.status.parked for heartbeat in running):
+        return News(Stop.ENOUGH, _AHEAD_SECONDS if any(heartbeat.status.ahead for heartbeat in running) else 0.0)
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
@@ -64,7 +64,7 @@ class _RunningJob:
         self._launcher, self._folder = launcher, folder
         self._tree = ProcessTree(launcher.pid)
         self.stalls = StallDetector(timeout)
-        self._pulses: dict[int, Pulse] = {}
+        self._heartbeats: dict[int, Heartbeat] = {}
         self._ends: dict[int, End] = {}
         self._gone: dict[int, float] = {}
         self.nodes = Nodes(folder)
@@ -80,39 +80,39 @@ class _RunningJob:
         return _news(states, self.stalls)
 
     def _state(self) -> NodeState:
-        members = records.members(self._pulses)
+        members = records.members(self._heartbeats)
         running, failed, steps = [], False, 0
         for pid in members:
-            pulse, end = self._pulses[pid], self._ends.get(pid)
-            steps += pulse.status.steps
+            heartbeat, end = self._heartbeats[pid], self._ends.get(pid)
+            steps += heartbeat.status.steps
             if pid in self._gone or (end and end.final):
                 failed = failed or not end or end.error is not None
             else:
-                running.append(pulse)
-        arrived = [*records.arrivals(self._pulses), *members.values()]
+                running.append(heartbeat)
+        arrived = [*records.arrivals(self._heartbeats), *members.values()]
         refused = refusals.read(self._folder)
         self._reporter.refused(refused.connections)
-        advanced = max((pulse.status.advanced for pulse in self._pulses.values()), default=0.0)
+        advanced = max((heartbeat.status.advanced for heartbeat in self._heartbeats.values()), default=0.0)
         return NodeState(
             ranks=tuple({member.rank for member in arrived}),
             world=max((member.world for member in arrived), default=0),
             running=tuple(running),
             steps=steps,
             failed=failed,
-            parked=any(pulse.status.parked for pulse in self._pulses.values()),
+            parked=any(heartbeat.status.parked for heartbeat in self._heartbeats.values()),
             refused=bool(refused.write or refused.outside),
             status=self._launcher.poll(),
             processor_seconds=self._processor_seconds(),
-            processes=len(self._pulses),
+            processes=len(self._heartbeats),
             cut_off=any(connection.time > advanced for connection in refused.connections),
             listeners=sockets.open_to_other_nodes() if self.nodes.has_company else frozenset(),
         )
 
     def _processor_seconds(self) -> float:
         used = self._tree.processor_seconds()
-        for pid, pulse in self._pulses.items():
+        for pid, heartbeat in self._heartbeats.items():
             with contextlib.suppress(psutil.Error):
-                if spins(pulse) and self._tree.runs(pid):
+                if spins(heartbeat) and self._tree.runs(pid):
                     used -= sum(psutil.Process(pid).cpu_times()[:2])
         return used
 
@@ -122,24 +122,24 @@ class _RunningJob:
         with open(self._folder / "output", "rb") as file:
             file.seek(max(0, file.seek(0, 2) - _OUTPUT_BYTES))
             text = file.read().decode(errors="replace")
-        return LastLook(self._pulses, self._ends, self._gone, status, text, refused)
+        return LastLook(self._heartbeats, self._ends, self._gone, status, text, refused)
 
     def look(self) -> None:
         self._find_processes()
-        for pid in self._pulses:
+        for pid in self._heartbeats:
             if not self._tree.runs(pid):
                 self._gone.setdefault(pid, time.time())
-        for path in self._folder.glob("*.pulse"):
-            self._pulses[int(path.stem)] = read_event(path, Pulse)
+        for path in self._folder.glob("*.heartbeat"):
+            self._heartbeats[int(path.stem)] = read_event(path, Heartbeat)
         for path in self._folder.glob("*.end"):
             self._note_end(int(path.stem), read_event(path, End))
 
     def _note_end(self, pid: int, end: End) -> None:
         self._ends[pid] = end
-        # The last pulse of a short-lived rank may have been taken before it joined, and written after.
-        pulse = self._pulses.get(pid)
-        if pulse and end.status.membership and not pulse.status.membership:
-            self._pulses[pid] = dataclasses.replace(pulse, status=end.status)
+        # The last heartbeat of a short-lived rank may have been taken before it joined, and written after.
+        heartbeat = self._heartbeats.get(pid)
+        if heartbeat and end.status.membership and not heartbeat.status.membership:
+            self._heartbeats[pid] = dataclasses.replace(heartbeat, status=end.status)
 
     def kill(self) -> None:
         self._find_processes()
@@ -148,7 +148,7 @@ class _RunningJob:
 
     def _find_processes(self) -> None:
         self._tree.refresh()
-        for pid in self._pulses:
+        for pid in self._heartbeats:
             with contextlib.suppress(psutil.Error):
                 # A rank in another PID namespace gives a number that is someone else's here.
                 if pid not in self._tree and psutil.Process(pid).environ().get(start.FOLDER) == str(self._folder):

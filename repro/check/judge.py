@@ -11,7 +11,7 @@ from ..core.outcome import Environment, Verdict
 from ..launch.supervisor import Stop
 from . import rulebook
 from .evidence import Evidence, arrange
-from .failures import ending, errors, hindrance
+from .failures import ending, errors, sandbox_causes
 from .finding import Doubt, Finding, Gap, Judgement
 from .probes.sandbox_hooks import STARTED_OUTSIDE
 from .probes.start import CannotWatch
@@ -59,9 +59,9 @@ def _without_ranks(evidence: Evidence) -> Judgement:
             return _unjudged(reason)
     missing = _MISSING.search(job.output)
     own = [error for error in job.errors if error.place.location]
-    hindered = hindrance.behind_error(job, own[0]) if own else hindrance.behind_silence(job)
-    if hindered:
-        return _unjudged(hindered.text, "" if own else _tail(job.output))
+    interrupted = sandbox_causes.behind_error(job, own[0]) if own else sandbox_causes.behind_silence(job)
+    if interrupted:
+        return _unjudged(interrupted.text, "" if own else _tail(job.output))
     if job.status and missing and not own:
         raise BadInput(f"{next(filter(None, missing.groups()))} does not exist. Check the launch command and folder.")
     if job.status and own:
@@ -122,7 +122,7 @@ def judge(job: WatchedJob) -> Judgement:
     if failures:
         unexplained = ruling.findings[0].bug is None and not failures[0].traceback
     else:
-        unexplained = bool(job.status) and not job.refusals.write and not ending.collapse(evidence)
+        unexplained = bool(job.status) and not job.refusals.write and not ending.job_failure(evidence)
     return Judgement(
         verdict=verdict,
         reason=reason,

@@ -26,7 +26,7 @@ class StepReporter:
 
     def update(self, node: NodeState, seconds: float) -> None:
         """``seconds`` have passed since the job was started."""
-        steps = min((pulse.status.steps for pulse in node.running), default=0)
+        steps = min((heartbeat.status.steps for heartbeat in node.running), default=0)
         silence = seconds - self._spoke
         milestone = not self._steps or steps == self._wanted
         if steps > self._steps and (milestone or silence >= _SECONDS_BETWEEN_STEPS):
@@ -44,5 +44,5 @@ def _waiting(node: NodeState, steps: int) -> str:
     if not node.running:
         return "waiting for the ranks to start"
     # The rank that the others wait for is the one outside a collective.
-    line = min((pulse.place for pulse in node.running), key=lambda place: bool(place.collective)).location
+    line = min((heartbeat.place for heartbeat in node.running), key=lambda place: bool(place.collective)).location
     return f"waiting for optimizer step {steps + 1}" + (f", at {line}" if line else "")

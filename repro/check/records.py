@@ -6,26 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..core.events.nodes import LastLook
-from ..core.events.process import Error, Membership, Pulse
+from ..core.events.process import Error, Heartbeat, Membership
 from ..core.events.sandbox import Refusals
 from ..core.trace import read_trace
 from ..launch.supervisor import Stop
 from .watched import Rank, WatchedJob
 
 
-def members(pulses: Mapping[int, Pulse]) -> dict[int, Membership]:
+def members(heartbeats: Mapping[int, Heartbeat]) -> dict[int, Membership]:
     """The processes that have become ranks."""
-    return {pid: pulse.status.membership for pid, pulse in pulses.items() if pulse.status.membership}
+    return {pid: heartbeat.status.membership for pid, heartbeat in heartbeats.items() if heartbeat.status.membership}
 
 
-def arrivals(pulses: Mapping[int, Pulse]) -> list[Membership]:
+def arrivals(heartbeats: Mapping[int, Heartbeat]) -> list[Membership]:
     """The ranks that have come as far as to wait for all the others."""
-    return [pulse.status.arrival for pulse in pulses.values() if pulse.status.arrival]
+    return [heartbeat.status.arrival for heartbeat in heartbeats.values() if heartbeat.status.arrival]
 
 
 def _rank(look: LastLook, folder: Path, pid: int, membership: Membership) -> Rank:
-    pulse, end, fault = look.pulses[pid], look.ends.get(pid), folder / f"{pid}.fault"
-    status, error, finished = pulse.status, None, False
+    heartbeat, end, fault = look.heartbeats[pid], look.ends.get(pid), folder / f"{pid}.fault"
+    status, error, finished = heartbeat.status, None, False
     if end:
         # An error that was not final counts only if the rank got no further.
         error = end.error if end.final or end.status.progress >= status.progress else None
@@ -35,7 +35,7 @@ def _rank(look: LastLook, folder: Path, pid: int, membership: Membership) -> Ran
         number=membership.rank,
         world=membership.world,
         trace=read_trace(folder, str(pid)),
-        place=error.place if error else pulse.place,
+        place=error.place if error else heartbeat.place,
         status=status,
         finished=finished,
         error=error,
@@ -46,7 +46,7 @@ def _rank(look: LastLook, folder: Path, pid: int, membership: Membership) -> Ran
 
 def _ranks(look: LastLook, folder: Path) -> dict[int, Rank]:
     ranks: dict[int, Rank] = {}
-    for pid, membership in sorted(members(look.pulses).items(), key=lambda pair: pair[1].joined):
+    for pid, membership in sorted(members(look.heartbeats).items(), key=lambda pair: pair[1].joined):
         # A script may start ranks more than once: to validate, to fit and then to test.
         earlier = ranks.get(membership.rank)
         if not earlier or (earlier.finished and not earlier.trace.steps):
@@ -55,7 +55,7 @@ def _ranks(look: LastLook, folder: Path) -> dict[int, Rank]:
 
 
 def _errors_outside_ranks(look: LastLook) -> list[Error]:
-    ranks = members(look.pulses)
+    ranks = members(look.heartbeats)
     return [end.error for pid, end in look.ends.items() if end.error and pid not in ranks]
 
 
@@ -81,7 +81,7 @@ def watched_job(nodes: Sequence[tuple[LastLook, Path]], stop: Stop, timeout: flo
         looks.append(look)
         ranks |= _ranks(look, folder)
         errors += _errors_outside_ranks(look)
-        arrived += arrivals(look.pulses)
+        arrived += arrivals(look.heartbeats)
     return WatchedJob(
         ranks=tuple(ranks[number] for number in sorted(ranks)),
         stop=stop,

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..catalogue import Bug
-from ..core.events.process import Blind
+from ..core.events.process import ProbeError
 from ..core.outcome import Comparison, Measure
 from . import coverage, failures, invariants, lints
 from .evidence import Evidence
@@ -55,7 +55,7 @@ def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
 
 def needs_met(evidence: Evidence) -> set[Needs]:
     met = {Needs.A_RANK}
-    if evidence.steps and not evidence.of(Blind) and not coverage.obstacle(evidence):
+    if evidence.steps and not evidence.of(ProbeError) and not coverage.obstacle(evidence):
         met.add(Needs.STEPS)
         if len(evidence.traces) == evidence.world:
             met.add(Needs.STEPS_OF_EVERY_RANK)

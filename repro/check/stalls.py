@@ -9,20 +9,20 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from ..core.events.process import Pulse
+from ..core.events.process import Heartbeat
 
 # Longer than a loaded machine leaves a ready process without the processor.
 _DEADLOCK_SECONDS = 8.0
-_IDLE_SHARE = 0.06  # of one core; a waiting gloo rank and its pulse use about a third of that
+_IDLE_SHARE = 0.06  # of one core; a waiting gloo rank and its heartbeat use about a third of that
 _IDLE_WINDOW_SECONDS = 3.0  # processor time is counted in ticks of 10 ms, too coarse for a shorter one
 # Of the timeout, where the work that a job waits for would not show as processor time: it is on a GPU, or on a node
 # that is not under check yet.
 _SHARE_FOR_UNSEEN_WORK = 1 / 5
 
 
-def spins(pulse: Pulse) -> bool:
+def spins(heartbeat: Heartbeat) -> bool:
     """NCCL waits by spinning, so the processor time of a rank on a GPU says nothing. That of its children does."""
-    return pulse.status.device == "cuda"
+    return heartbeat.status.device == "cuda"
 
 
 class _Stopwatch:
@@ -46,18 +46,18 @@ class StallDetector:
         self._samples: list[tuple[float, float]] = []  # a time, and the processor seconds used by then
         self.stuck = False
 
-    def stalled(self, running: Sequence[Pulse], used: float, processes: int, missing: bool, cut_off: bool) -> bool:
-        """Call it at every look at the job, with the latest pulse of each rank that has not ended.
+    def stalled(self, running: Sequence[Heartbeat], used: float, processes: int, missing: bool, cut_off: bool) -> bool:
+        """Call it at every look at the job, with the latest heartbeat of each rank that has not ended.
 
         ``used`` is the processor time of all processes that do not spin. Ranks are ``missing`` until all have joined.
         The job is ``cut_off`` if it may be waiting for a server that the sandbox refuses.
         """
         held = cut_off or (missing and not running)
-        progress = self._progress.lasted((held, [pulse.status.progress for pulse in running]))
+        progress = self._progress.lasted((held, [heartbeat.status.progress for heartbeat in running]))
         idle = min(progress, self._idle_for(used, processes))
         if held and idle > _SHARE_FOR_UNSEEN_WORK * self._timeout:
             return True
-        places = [pulse.place for pulse in running if not pulse.status.parked]
+        places = [heartbeat.place for heartbeat in running if not heartbeat.status.parked]
         still = min(progress, self._stacks.lasted(places))
         all_wait = bool(places) and not missing and all(place.collective for place in places)
         computing = any("backward" in place.collective for place in places)  # a slow one looks like one that waits

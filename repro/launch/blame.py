@@ -24,8 +24,8 @@ _DEATH_NOTICE_SECONDS = 0.1
 _WRONG_SIZE = re.compile(r"preamble\.length <= \S*nbytes|distributed collective mismatch")
 
 
-class Fall(IntEnum):
-    """How a rank came down, from the likeliest cause of a job's end to a mere consequence."""
+class RankFailureKind(IntEnum):
+    """How a rank failed, from the likeliest cause of a job's end to a mere consequence."""
 
     ON_ITS_OWN = auto()
     SKIPPED = auto()  # pytest's skip must not hide another rank's failure
@@ -35,22 +35,22 @@ class Fall(IntEnum):
 
 
 @dataclass(frozen=True)
-class Casualty:
+class FailedRank:
     rank: int
-    fall: Fall
+    reason: RankFailureKind
     time: float
 
     @classmethod
-    def by_error(cls, rank: int, kind: str, message: str, time: float, timed_out: bool = False) -> Casualty:
+    def by_error(cls, rank: int, kind: str, message: str, time: float, timed_out: bool = False) -> FailedRank:
         if kind in ("pytest.Skipped", "pytest.XFailed"):
-            return cls(rank, Fall.SKIPPED, time)
+            return cls(rank, RankFailureKind.SKIPPED, time)
         if PEER_LOST.search(message):
-            return cls(rank, Fall.LOST_A_PEER, time)
-        return cls(rank, Fall.GAVE_UP if timed_out else Fall.ON_ITS_OWN, time)
+            return cls(rank, RankFailureKind.LOST_A_PEER, time)
+        return cls(rank, RankFailureKind.GAVE_UP if timed_out else RankFailureKind.ON_ITS_OWN, time)
 
 
-def cause_first(casualties: Iterable[Casualty]) -> list[Casualty]:
-    return sorted(casualties, key=lambda casualty: (casualty.fall, casualty.time))
+def cause_first(failed_ranks: Iterable[FailedRank]) -> list[FailedRank]:
+    return sorted(failed_ranks, key=lambda failed_rank: (failed_rank.reason, failed_rank.time))
 
 
 def in_the_minority(collectives: Mapping[int, str]) -> list[int]:
@@ -64,7 +64,7 @@ def blame(reports: Sequence[RankReport], timeout: float) -> tuple[Failure, ...]:
     ended = {report.rank: report for report in reports if _ended_badly(report)}
     running = [report for report in reports if report.result is None and report.rank not in ended]
     if ended:
-        crashes = [_crash(ended[casualty.rank]) for casualty in cause_first(map(_casualty, ended.values()))]
+        crashes = [_crash(ended[failed_rank.rank]) for failed_rank in cause_first(map(_failed_rank, ended.values()))]
         return (*crashes, *map(_waiting, running))
     return _hang(reports, running, timeout) if running else ()
 
@@ -74,10 +74,10 @@ def _ended_badly(report: RankReport) -> bool:
     return died or isinstance(report.result, Raised)
 
 
-def _casualty(report: RankReport) -> Casualty:
+def _failed_rank(report: RankReport) -> FailedRank:
     if isinstance(report.result, Raised):
-        return Casualty.by_error(report.rank, report.result.type, report.result.message, report.result.time)
-    return Casualty(report.rank, Fall.ON_ITS_OWN, report.exit_time - _DEATH_NOTICE_SECONDS)
+        return FailedRank.by_error(report.rank, report.result.type, report.result.message, report.result.time)
+    return FailedRank(report.rank, RankFailureKind.ON_ITS_OWN, report.exit_time - _DEATH_NOTICE_SECONDS)
 
 
 def _signal_name(number: int) -> str:

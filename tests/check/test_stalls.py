@@ -8,7 +8,7 @@ import pytest
 
 from repro.check import stalls
 from repro.check.probes import journal
-from repro.core.events.process import Frame, Place, Pulse, Status
+from repro.core.events.process import Frame, Heartbeat, Place, Status
 
 TIMEOUT = 600
 BARRIER = "/site-packages/torch/distributed/distributed_c10d.py", "barrier"
@@ -19,7 +19,7 @@ UPLOAD = "train.py", "upload"
 
 def watch(monkeypatch, stacks, device="cpu", busy=False, missing=False):
     """The second at which the job is called a hang, or what it is once the timeout has run out."""
-    running = [Pulse(Status(device=device), Place((Frame(file, 1, function),))) for file, function in stacks]
+    running = [Heartbeat(Status(device=device), Place((Frame(file, 1, function),))) for file, function in stacks]
     detector = stalls.StallDetector(TIMEOUT)
     for second in range(TIMEOUT):
         monkeypatch.setattr(stalls.time, "monotonic", itertools.repeat(second).__next__)

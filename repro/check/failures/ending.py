@@ -11,23 +11,23 @@ from enum import Enum, auto
 from ... import catalogue, explain
 from ...catalogue import Bug
 from ...core.outcome import Ending, Failure, Verdict
-from ...launch.blame import Casualty, Fall, cause_first
+from ...launch.blame import FailedRank, RankFailureKind, cause_first
 from ...launch.supervisor import Stop
 from ..evidence import Evidence, derived
 from ..finding import Doubt
 from ..watched import Rank, WatchedJob
-from . import hindrance
-from .hangs import standoff
-from .hindrance import Hindrance
+from . import sandbox_causes
+from .hangs import diagnose_hang
+from .sandbox_causes import Interruption
 
 _NO_HEADWAY = (Stop.STALLED, Stop.TIMED_OUT)
 _MOST_RANKS = 3  # named in one sentence, those that the others wait for first
 
 
-class Downfall(Enum):
+class JobFailureKind(Enum):
     RAISED = auto()
     DIED = auto()
-    SANDBOX_REFUSED = auto()  # or the time ran out; no fault of the script's
+    CUT_SHORT = auto()  # or the time ran out; no fault of the script's
     # In these, the ranks were out of step.
     DEADLOCK = auto()
     PEER_FINISHED = auto()
@@ -36,21 +36,21 @@ class Downfall(Enum):
 
 
 @dataclass(frozen=True)
-class Collapse:
-    """``first`` is the rank that fell first, if any fell. A ``hindrance`` says how the sandbox brought the job down."""
+class JobFailure:
+    """``first`` is the rank that failed first, if any failed. An ``interruption`` is no fault of the script."""
 
-    how: Downfall
+    how: JobFailureKind
     first: Rank | None = None
-    hindrance: Hindrance | None = None
+    interruption: Interruption | None = None
 
 
-def casualty(rank: Rank) -> Casualty | None:
-    """``None`` if the rank has not fallen."""
+def failed_rank(rank: Rank) -> FailedRank | None:
+    """``None`` if the rank has not failed."""
     error = rank.error
     if error:
         timed_out = any(map(_is_a_hang, catalogue.signed_by(error.text)))
-        return Casualty.by_error(rank.number, error.type, error.text, error.time, timed_out)
-    return Casualty(rank.number, Fall.VANISHED, rank.died) if rank.died else None
+        return FailedRank.by_error(rank.number, error.type, error.text, error.time, timed_out)
+    return FailedRank(rank.number, RankFailureKind.VANISHED, rank.died) if rank.died else None
 
 
 @derived
@@ -78,58 +78,58 @@ def _all_wait(job: WatchedJob) -> bool:
     return job.stop is Stop.STALLED and all(rank.waits_in or rank.finished or rank.status.parked for rank in job.ranks)
 
 
-def _out_of_time(job: WatchedJob) -> Hindrance | None:
+def _out_of_time(job: WatchedJob) -> Interruption | None:
     """The job might have gone on, so this is no hang."""
     if job.stop not in _NO_HEADWAY or _all_wait(job):
         return None
     ranks = sorted(job.ranks, key=lambda rank: bool(rank.waits_in or rank.finished or rank.status.parked))
     where = "; ".join(rank.whereabouts for rank in ranks[:_MOST_RANKS])
     text = f"no optimizer step came for {job.timeout:g} s: {where}. If the script needs longer, raise --timeout"
-    return Hindrance(text, Doubt.ENDED_EARLY)
+    return Interruption(text, Doubt.ENDED_EARLY)
 
 
-def _first_of_each_fall(job: WatchedJob) -> dict[Fall, Rank]:
+def _first_of_each_reason(job: WatchedJob) -> dict[RankFailureKind, Rank]:
     """With the likeliest cause first."""
     ranks = {rank.number: rank for rank in job.ranks}
-    firsts: dict[Fall, Rank] = {}
-    for fallen in cause_first(filter(None, map(casualty, job.ranks))):
-        if fallen.fall is not Fall.VANISHED or job.status != 0:  # os._exit(0) leaves no word either
-            firsts.setdefault(fallen.fall, ranks[fallen.rank])
+    firsts: dict[RankFailureKind, Rank] = {}
+    for failed in cause_first(filter(None, map(failed_rank, job.ranks))):
+        if failed.reason is not RankFailureKind.VANISHED or job.status != 0:  # os._exit(0) leaves no word either
+            firsts.setdefault(failed.reason, ranks[failed.rank])
     return firsts
 
 
-def _as_it_looks(evidence: Evidence) -> Collapse | None:
+def _as_it_looks(evidence: Evidence) -> JobFailure | None:
     job = evidence.job
     if _ended_by_refusal(job):
         return None
-    falls = _first_of_each_fall(job)
-    fall, first = next(iter(falls.items()), (None, None))
-    if first and fall is Fall.ON_ITS_OWN:
-        return Collapse(Downfall.RAISED, first)
-    if Fall.VANISHED not in falls and any(rank.status.parked for rank in job.ranks):
+    reasons = _first_of_each_reason(job)
+    reason, first = next(iter(reasons.items()), (None, None))
+    if first and reason is RankFailureKind.ON_ITS_OWN:
+        return JobFailure(JobFailureKind.RAISED, first)
+    if RankFailureKind.VANISHED not in reasons and any(rank.status.parked for rank in job.ranks):
         return None  # any wait is for a rank that we stopped
-    if fall is Fall.GAVE_UP or _all_wait(job):
-        return Collapse(Downfall.DEADLOCK, first)
-    if Fall.LOST_A_PEER in falls and any(rank.finished for rank in job.ranks):
-        return Collapse(Downfall.PEER_FINISHED, first)
-    if fall is Fall.VANISHED:
+    if reason is RankFailureKind.GAVE_UP or _all_wait(job):
+        return JobFailure(JobFailureKind.DEADLOCK, first)
+    if RankFailureKind.LOST_A_PEER in reasons and any(rank.finished for rank in job.ranks):
+        return JobFailure(JobFailureKind.PEER_FINISHED, first)
+    if reason is RankFailureKind.VANISHED:
         aborted = any(map(_is_a_hang, bugs_in_output(evidence)))  # by gloo's check of sizes, or NCCL's watchdog
-        return Collapse(Downfall.ABORTED if aborted else Downfall.DIED, first)
-    return Collapse(Downfall.DISCONNECTED, first) if first else None
+        return JobFailure(JobFailureKind.ABORTED if aborted else JobFailureKind.DIED, first)
+    return JobFailure(JobFailureKind.DISCONNECTED, first) if first else None
 
 
 @derived
-def collapse(evidence: Evidence) -> Collapse | None:
+def job_failure(evidence: Evidence) -> JobFailure | None:
     job, end = evidence.job, _as_it_looks(evidence)
-    if end and end.how is Downfall.RAISED and end.first and end.first.error:
-        found = hindrance.behind_error(job, end.first.error, end.first.status.advanced)
-    elif end and end.how is Downfall.ABORTED:
+    if end and end.how is JobFailureKind.RAISED and end.first and end.first.error:
+        found = sandbox_causes.behind_error(job, end.first.error, end.first.status.advanced)
+    elif end and end.how is JobFailureKind.ABORTED:
         found = None
     else:
-        found = hindrance.behind_silence(job) if end or job.status or job.stop in _NO_HEADWAY else None
+        found = sandbox_causes.behind_silence(job) if end or job.status or job.stop in _NO_HEADWAY else None
     if not end and not found:
         found = _out_of_time(job)
-    return Collapse(Downfall.SANDBOX_REFUSED, hindrance=found) if found else end
+    return JobFailure(JobFailureKind.CUT_SHORT, interruption=found) if found else end
 
 
 def _failure(rank: Rank, blamed: bool) -> Failure:
@@ -144,10 +144,14 @@ def _failure(rank: Rank, blamed: bool) -> Failure:
 @derived
 def failures(evidence: Evidence) -> tuple[Failure, ...]:
     """The ranks that did not finish, after the one to blame. Empty unless the script is at fault."""
-    end = collapse(evidence)
-    if not end or end.how is Downfall.SANDBOX_REFUSED:
+    end = job_failure(evidence)
+    if not end or end.how is JobFailureKind.CUT_SHORT:
         return ()
-    blamed = end.first if end.first and end.how in (Downfall.RAISED, Downfall.DIED) else standoff(evidence).rank
+    blamed = (
+        end.first
+        if end.first and end.how in (JobFailureKind.RAISED, JobFailureKind.DIED)
+        else diagnose_hang(evidence).rank
+    )
     found = [_failure(blamed, blamed=True)]
     for rank in evidence.job.ranks:
         if rank is not blamed and not rank.finished:

@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from ...catalogue import Bug
 from ...catalogue.entries import static_graph_changed
 from ...core.outcome import Verdict
-from ...launch.blame import Fall
+from ...launch.blame import RankFailureKind
 from ..causes.unused import UNUSED_BUGS, awaited_parameters
 from ..evidence import Evidence
 from ..finding import Finding
 from ..rule import Found, Needs, Topic, rule
 from ..watched import Rank
 from . import errors
-from .ending import Downfall, bugs_in_output, casualty, collapse, last_words
-from .hangs import standoff
+from .ending import JobFailureKind, bugs_in_output, failed_rank, job_failure, last_words
+from .hangs import diagnose_hang
 
 _OUT_OF_STEP = {
-    Downfall.DEADLOCK: (Verdict.HANG, "the ranks wait for each other"),
-    Downfall.PEER_FINISHED: (Verdict.HANG, "a rank waited for one that had already finished"),
-    Downfall.ABORTED: (Verdict.CRASH, "rank {first} aborted: the ranks' collectives do not match"),
-    Downfall.DISCONNECTED: (Verdict.CRASH, "the ranks lost their connection to each other"),
+    JobFailureKind.DEADLOCK: (Verdict.HANG, "the ranks wait for each other"),
+    JobFailureKind.PEER_FINISHED: (Verdict.HANG, "a rank waited for one that had already finished"),
+    JobFailureKind.ABORTED: (Verdict.CRASH, "rank {first} aborted: the ranks' collectives do not match"),
+    JobFailureKind.DISCONNECTED: (Verdict.CRASH, "the ranks lost their connection to each other"),
 }
 
 
@@ -33,14 +33,14 @@ def _same_fault(bug: Bug | None) -> tuple[Bug, ...]:
 
 @rule(Topic.ENDING, Needs.A_RANK)
 def rank_raised(evidence: Evidence) -> Iterator[Found]:
-    end = collapse(evidence)
-    if not (end and end.how is Downfall.RAISED and end.first and end.first.error):
+    end = job_failure(evidence)
+    if not (end and end.how is JobFailureKind.RAISED and end.first and end.first.error):
         return
     rank, error = end.first, end.first.error
     bug = errors.identify(error, evidence, "broadcast_buffers" if rank.status.rebroadcast else "")
     peers = []
-    for peer in filter(None, map(casualty, evidence.job.ranks)):
-        if peer.fall in (Fall.GAVE_UP, Fall.LOST_A_PEER):
+    for peer in filter(None, map(failed_rank, evidence.job.ranks)):
+        if peer.reason in (RankFailureKind.GAVE_UP, RankFailureKind.LOST_A_PEER):
             peers.append(f"rank {peer.rank} then lost its connection")
     yield Finding(
         bug,
@@ -56,7 +56,7 @@ def rank_raised(evidence: Evidence) -> Iterator[Found]:
 
 
 def _line_of_death(rank: Rank) -> str | None:
-    """The last pulse may be many lines old, but it names the file to look for in the fault handler's stack."""
+    """The last heartbeat may be many lines old, but it names the file to look for in the fault handler's stack."""
     own = (rank.place.location or "").rpartition(":")[0]
     for file, line in re.findall(r'File "(.*)", line (\d+)', rank.fault):
         if file == own:
@@ -66,8 +66,8 @@ def _line_of_death(rank: Rank) -> str | None:
 
 @rule(Topic.ENDING, Needs.A_RANK)
 def rank_died(evidence: Evidence) -> Iterator[Found]:
-    end = collapse(evidence)
-    if not (end and end.how is Downfall.DIED and end.first):
+    end = job_failure(evidence)
+    if not (end and end.how is JobFailureKind.DIED and end.first):
         return
     rank, location = end.first, _line_of_death(end.first)
     bug = next(iter(bugs_in_output(evidence)), None)
@@ -84,11 +84,11 @@ def rank_died(evidence: Evidence) -> Iterator[Found]:
 
 @rule(Topic.ENDING, Needs.A_RANK)
 def ranks_out_of_step(evidence: Evidence) -> Iterator[Found]:
-    end = collapse(evidence)
+    end = job_failure(evidence)
     if not end or end.how not in _OUT_OF_STEP:
         return
     verdict, summary = _OUT_OF_STEP[end.how]
-    cause = standoff(evidence)
+    cause = diagnose_hang(evidence)
     yield Finding(
         cause.bug,
         summary.format(first=end.first and end.first.number),

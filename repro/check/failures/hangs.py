@@ -33,7 +33,7 @@ _NOT_ON_EVERY_RANK = "waits in a collective that not every rank calls at this po
 
 
 @dataclass(frozen=True)
-class Standoff:
+class HangDiagnosis:
     """``rank`` has the line to change, and ``detail`` is what that line does."""
 
     bug: Bug
@@ -64,7 +64,7 @@ def _alone_in_a_collective(rank: Rank, ranks: Sequence[Rank]) -> bool:
     return any(other.place.location != rank.place.location for other in ranks)
 
 
-def _evaluating_alone(evidence: Evidence) -> Standoff | None:
+def _evaluating_alone(evidence: Evidence) -> HangDiagnosis | None:
     ranks = evidence.job.ranks
     evaluating = []
     for rank in filter(_in_ddp, ranks):
@@ -74,18 +74,18 @@ def _evaluating_alone(evidence: Evidence) -> Standoff | None:
         return None
     if "FSDP" in evaluating[0].waits_in:
         detail = "calls the sharded model on some ranks only, and its forward gathers weights from all"
-        return Standoff(forward_on_one_rank.BUG, evaluating[0], detail, "Call it equally often on every rank.")
+        return HangDiagnosis(forward_on_one_rank.BUG, evaluating[0], detail, "Call it equally often on every rank.")
     detail = "calls the DDP wrapper on some ranks only, and its forward syncs"
-    return Standoff(forward_on_one_rank.BUG, evaluating[0], detail)
+    return HangDiagnosis(forward_on_one_rank.BUG, evaluating[0], detail)
 
 
-def _short_of_parameters(evidence: Evidence) -> Standoff | None:
+def _short_of_parameters(evidence: Evidence) -> HangDiagnosis | None:
     if has_static_graph(evidence) or not any(map(_in_ddp, evidence.job.ranks)):
         return None
     for rank in evidence.job.ranks:
         if awaited_parameters(rank) and not rank.in_backward:
             detail = "follows a backward that did not reach every parameter"
-            return Standoff(unused_parameter_bug(evidence), rank, detail)
+            return HangDiagnosis(unused_parameter_bug(evidence), rank, detail)
     return None
 
 
@@ -103,7 +103,7 @@ def _has_batches_left(rank: Rank) -> bool:
     return is_open and left != 0
 
 
-def _stopped_alone(evidence: Evidence) -> Standoff | None:
+def _stopped_alone(evidence: Evidence) -> HangDiagnosis | None:
     """Another rank trains on, and this one does not, although it has not run out of data."""
     ranks = evidence.job.ranks
     ahead = max(ranks, key=_backwards)
@@ -112,16 +112,16 @@ def _stopped_alone(evidence: Evidence) -> Standoff | None:
             continue
         if _alone_in_a_collective(rank, ranks):
             advice = f"{collective_mismatch.BUG.advice} If this rank has left the loop: {rank_local_stop.BUG.advice}"
-            return Standoff(collective_mismatch.BUG, rank, _NOT_ON_EVERY_RANK, advice)
+            return HangDiagnosis(collective_mismatch.BUG, rank, _NOT_ON_EVERY_RANK, advice)
         detail = f"trains on after rank {rank.number} has stopped, with batches left in its loader"
         advice = rank_local_stop.BUG.advice
         if not rank.finished:
             advice += " If that rank is still in the loop, it calls a collective there that every rank must call."
-        return Standoff(rank_local_stop.BUG, ahead, detail, advice)
+        return HangDiagnosis(rank_local_stop.BUG, ahead, detail, advice)
     return None
 
 
-def _too_slow(evidence: Evidence) -> Standoff | None:
+def _too_slow(evidence: Evidence) -> HangDiagnosis | None:
     """torch's timeout has ended the others' wait for a rank that may only have been slow."""
     ranks = evidence.job.ranks
     for rank in ranks:
@@ -129,11 +129,11 @@ def _too_slow(evidence: Evidence) -> Standoff | None:
         if busy and any(other.error and "Timed out" in other.error.text for other in ranks):
             detail = f"is where rank {rank.number} still was when the wait for it timed out"
             advice = "If that line is only slow, raise the timeout of init_process_group."
-            return Standoff(collective_mismatch.BUG, rank, detail, advice)
+            return HangDiagnosis(collective_mismatch.BUG, rank, detail, advice)
     return None
 
 
-def _ahead_by_a_batch(evidence: Evidence) -> Standoff | None:
+def _ahead_by_a_batch(evidence: Evidence) -> HangDiagnosis | None:
     ranks = evidence.job.ranks
     training, others = [], []
     for rank in ranks:
@@ -146,14 +146,14 @@ def _ahead_by_a_batch(evidence: Evidence) -> Standoff | None:
     if training and others:
         ahead = max(training, key=_backwards)
         if not ahead.in_backward or max(map(_backwards, others)) < _backwards(ahead):
-            return Standoff(uneven_inputs.BUG, ahead, "trains on a batch that another rank does not have")
+            return HangDiagnosis(uneven_inputs.BUG, ahead, "trains on a batch that another rank does not have")
     elif len(set(map(_backwards, ranks))) > 1:
         detail = "is reached after more batches than another rank has"
-        return Standoff(uneven_inputs.BUG, max(ranks, key=_backwards), detail)
+        return HangDiagnosis(uneven_inputs.BUG, max(ranks, key=_backwards), detail)
     return None
 
 
-def _imitating_wrongly(evidence: Evidence) -> Standoff | None:
+def _imitating_wrongly(evidence: Evidence) -> HangDiagnosis | None:
     """A rank that has run out under ``Join`` imitates other collectives than the rest call."""
     for rank in evidence.job.ranks:
         exits, wraps = rank.trace.of(OutOfInputs), rank.trace.of(Wrapped)
@@ -167,11 +167,11 @@ def _imitating_wrongly(evidence: Evidence) -> Standoff | None:
             bug = join_static_graph_search.BUG
         else:
             continue
-        return Standoff(bug, rank, "has a rank that has run out of inputs call other collectives than the rest")
+        return HangDiagnosis(bug, rank, "has a rank that has run out of inputs call other collectives than the rest")
     return None
 
 
-def _in_different_units(evidence: Evidence) -> Standoff | None:
+def _in_different_units(evidence: Evidence) -> HangDiagnosis | None:
     """All train in FSDP2's collectives on the same batch, so they must be running different layers."""
     ranks = evidence.job.ranks
     # gloo aborts a rank from one of its own threads, so nothing shows where that rank was.
@@ -182,18 +182,18 @@ def _in_different_units(evidence: Evidence) -> Standoff | None:
         return None
     if len(seen) < len(ranks) and not all(rank.in_backward for rank in seen):
         return None
-    return Standoff(fsdp2_rank_branch.BUG, seen[0], "reaches different layers on different ranks")
+    return HangDiagnosis(fsdp2_rank_branch.BUG, seen[0], "reaches different layers on different ranks")
 
 
-def _in_different_collectives(evidence: Evidence) -> Standoff:
+def _in_different_collectives(evidence: Evidence) -> HangDiagnosis:
     ranks = evidence.job.ranks
     minority = in_the_minority({rank.number: rank.waits_in for rank in ranks if rank.waits_in})
     oddest = max(ranks, key=lambda rank: (_alone_in_a_collective(rank, ranks), rank.number in minority))
-    return Standoff(collective_mismatch.BUG, oddest, _NOT_ON_EVERY_RANK)
+    return HangDiagnosis(collective_mismatch.BUG, oddest, _NOT_ON_EVERY_RANK)
 
 
 @derived
-def standoff(evidence: Evidence) -> Standoff:
+def diagnose_hang(evidence: Evidence) -> HangDiagnosis:
     """The most particular cause that fits."""
     return (
         _too_slow(evidence)

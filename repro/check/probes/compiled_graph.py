@@ -71,7 +71,7 @@ def weights_only_read(graph: Any) -> set[int]:
     return found
 
 
-class Twin:
+class GraphComparison:
     """``graph`` holds plain torch calls, and the backend made ``compiled`` of it. ``shared`` inputs need no copy."""
 
     def __init__(

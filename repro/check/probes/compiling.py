@@ -26,7 +26,7 @@ from ...core.events.reference import CompileUsed, FirstLoss, GraphChecked, Proof
 from ...record import private_names
 from ...record.recorder import Patches
 from . import flow, places, variables
-from .compiled_graph import Twin, uses_16_bits, weights_only_read
+from .compiled_graph import GraphComparison, uses_16_bits, weights_only_read
 from .imports import after_import
 from .journal import RankJournal
 
@@ -192,7 +192,7 @@ class Compiling:
         checked: GraphChecked | None = GraphChecked(location, Proof.NOTHING, obstacle="it calls a collective")
         if not _communicates(graph):
             try:
-                checked = Twin(graph, compiled, inputs, shared, location).check()
+                checked = GraphComparison(graph, compiled, inputs, shared, location).check()
             except Exception as error:  # running out of memory too
                 obstacle = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_OBSTACLE]
                 checked = GraphChecked(location, Proof.NOTHING, obstacle=obstacle)

@@ -1,6 +1,6 @@
-"""What a process tells the controller: its trace, a pulse with its stack, and how it ended.
+"""What a process tells the controller: its trace, a heartbeat with its stack, and how it ended.
 
-The files are named by process id: ``PID.trace`` and ``PID.bin``, ``PID.pulse``, ``PID.end`` and ``PID.fault``.
+The files are named by process id: ``PID.trace`` and ``PID.bin``, ``PID.heartbeat``, ``PID.end`` and ``PID.fault``.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from types import FrameType
 from typing import Any, Callable, Iterable, Iterator
 
 from ...core.events import Event
-from ...core.events.process import Blind, End, Error, Frame, Membership, Place, Pulse, Status
+from ...core.events.process import End, Error, Frame, Heartbeat, Membership, Place, ProbeError, Status
 from ...core.trace import TraceWriter, encode
 from . import places
 
-PULSE_SECONDS = 0.25  # often enough to know where a killed rank was, and too seldom to look like work
+HEARTBEAT_SECONDS = 0.25  # often enough to know where a killed rank was, and too seldom to look like work
 LOCK = "controller.lock"
 _LONGEST_MESSAGE = 8000  # DDP's longest errors fit, and a printed tensor does not flood the report
 _LONGEST_TROUBLE = 300  # it is quoted within one sentence
@@ -112,7 +112,7 @@ class RankJournal:
         self.on_finish: Callable[[], None] = lambda: None
         self._owner = 0
         self._ahead = 0
-        self._pulsing = 0
+        self._beating = 0
         self._ended = 0
         self._once: dict[object, Event] = {}
 
@@ -163,27 +163,27 @@ class RankJournal:
             self.missed(subject, error)
 
     def missed(self, subject: str, error: Exception) -> None:
-        self.write_once(Blind(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE]), key=subject)
+        self.write_once(ProbeError(subject, f"{type(error).__name__}: {error}"[:_LONGEST_TROUBLE]), key=subject)
 
-    def _replace(self, suffix: str, record: Pulse | End) -> None:
+    def _replace(self, suffix: str, record: Heartbeat | End) -> None:
         draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
         with contextlib.suppress(OSError):  # the controller has gone, and its folder too
             draft.write_bytes(encode(record))
             draft.replace(self.folder / f"{os.getpid()}.{suffix}")
 
     def beat(self, thread: int | None = None) -> None:
-        self._replace("pulse", Pulse(Status(**self._status), _current_place(thread or threading.get_ident())))
+        self._replace("heartbeat", Heartbeat(Status(**self._status), _current_place(thread or threading.get_ident())))
 
-    def start_pulse(self) -> None:
-        if self._pulsing != os.getpid():
-            self._pulsing = os.getpid()
-            threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
+    def start_heartbeat(self) -> None:
+        if self._beating != os.getpid():
+            self._beating = os.getpid()
+            threading.Thread(target=self._heartbeat, args=(threading.get_ident(),), daemon=True).start()
 
-    def _pulse(self, thread: int) -> None:
+    def _heartbeat(self, thread: int) -> None:
         while self._controller_lives():
             with _no_collection_on_torch_1():
                 self.beat(thread)
-            time.sleep(PULSE_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
         signal.raise_signal(signal.SIGKILL)  # os.kill waits for the supervisor, which may be dead
 
     def _controller_lives(self) -> bool:
@@ -198,7 +198,7 @@ class RankJournal:
 
     def park(self) -> None:
         """Wait to be killed. An exit would break the peers' last collective, and run the script's clean-up."""
-        self.start_pulse()
+        self.start_heartbeat()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

@@ -25,7 +25,7 @@ def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[],
     """A process becomes a rank when it forms its default process group."""
 
     def join(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        journal.start_pulse()
+        journal.start_heartbeat()
         result = original(*args, **kwargs)
         if dist.get_world_size() > 1:
             journal.join(int(dist.get_rank()), int(dist.get_world_size()))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Mapping
 
 from . import Event
-from .process import End, Pulse
+from .process import End, Heartbeat
 from .sandbox import Refusals
 
 
 @dataclass(frozen=True)
 class NodeState(Event):
-    """At one look. ``ranks`` are all that have arrived, and ``running`` has the pulses of those that have not ended.
+    """At one look. ``ranks`` are all that have arrived, and ``running`` has the heartbeats of those not yet ended.
 
     ``status`` is the command's exit status, if it has one. ``refused``: the sandbox has ended the job. ``cut_off``: it
     has refused a connection, and no rank has got anywhere since. ``listeners`` are the job's addresses and ports.
@@ -20,7 +20,7 @@ class NodeState(Event):
 
     ranks: tuple[int, ...]
     world: int
-    running: tuple[Pulse, ...]
+    running: tuple[Heartbeat, ...]
     steps: int
     failed: bool
     parked: bool
@@ -51,7 +51,7 @@ class WatchEnded(Event):
 class LastLook(Event):
     """Before any rank is killed: by process id, the latest that each has written, and when it vanished."""
 
-    pulses: Mapping[int, Pulse]
+    heartbeats: Mapping[int, Heartbeat]
     ends: Mapping[int, End]
     gone: Mapping[int, float]
     status: int | None

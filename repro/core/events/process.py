@@ -1,4 +1,4 @@
-"""What a process of a user's job reports of itself. Its pulse and its end each have a file, which it replaces."""
+"""What a process of a user's job reports of itself. Its heartbeat and its end each have a file, which it replaces."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from . import Event
 
 
 @dataclass(frozen=True)
-class Blind(Event):
+class ProbeError(Event):
     """Watching this subject failed, so the rank's records have a hole."""
 
     subject: str
@@ -94,7 +94,7 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Pulse(Event):
+class Heartbeat(Event):
     status: Status
     place: Place
 

@@ -10,7 +10,7 @@ from repro.check.finding import Check, Doubt, Finding, Gap, Judgement
 from repro.check.progress import StepReporter
 from repro.core.errors import BadInput
 from repro.core.events.nodes import NodeState
-from repro.core.events.process import Place, Pulse, Status
+from repro.core.events.process import Heartbeat, Place, Status
 from repro.core.outcome import Verdict
 from repro.report import check_json, check_text, html
 
@@ -71,7 +71,7 @@ def test_progress_names_the_first_and_last_steps_and_a_long_wait():
     idle = NodeState((), 0, (), 0, False, False, False, None, 0.0, 0)
     reporter.update(idle, 21)
     for steps, seconds in [(0, 22), (1, 23), (2, 24), (2, 27), (2, 48), (4, 49), (4, 50)]:
-        running = (Pulse(Status(steps=steps), Place(location="train.py:7")),)
+        running = (Heartbeat(Status(steps=steps), Place(location="train.py:7")),)
         reporter.update(dataclasses.replace(idle, running=running), seconds)
     assert lines == [
         "waiting for the ranks to start (21 s)",

@@ -33,7 +33,7 @@ from repro.check.judge import judge
 from repro.core.events.backward import Caller, CutOff, Expecting, GradientDropped, LossReading
 from repro.core.events.decisions import FrameworkWarned, MetricRead
 from repro.core.events.model import BufferInLoss, BuffersChanged, CommHookRegistered, WeightsLoaded
-from repro.core.events.process import Blind
+from repro.core.events.process import ProbeError
 from repro.core.events.reference import (
     CompileUsed,
     GraphChecked,
@@ -204,7 +204,7 @@ CASES = [
     ),
     Case("decided_by_a_local_metric", "rank-local-metric", monitored(0.9, 1.4), monitored(0.9, 0.9)),
     Case("frameworks_warned", "Lightning warned: rank 0", run(lambda r: [FrameworkWarned("Lightning", f"rank {r}")])),
-    Case("watching_failed", "the loss could not be watched", with_events(Blind("the loss", "TypeError"))),
+    Case("watching_failed", "the loss could not be watched", with_events(ProbeError("the loss", "TypeError"))),
     Case("steps_prove_nothing", "never stepped", run(lambda rank: [backward(rank)])),
     Case("ranks_elsewhere", "only 1 of the 2 ranks", run(ends=(FINISHED,))),
     Case(

@@ -34,7 +34,7 @@ _MOST_HOSTS = 3
 
 
 @dataclass(frozen=True)
-class Hindrance:
+class Interruption:
     text: str
     doubt: Doubt = Doubt.CONNECTION_REFUSED
 
@@ -48,7 +48,7 @@ def _how_to_open(host: str) -> str:
     return f"If the job needs it, add --network {host}, which also lets the job write there"
 
 
-def _refused(job: WatchedJob, connections: Sequence[RefusedConnection], outcome: str) -> Hindrance:
+def _refused(job: WatchedJob, connections: Sequence[RefusedConnection], outcome: str) -> Interruption:
     """The latest is the likeliest cause."""
     last = connections[-1]
     others = list(dict.fromkeys(each.host for each in connections if each.host != last.host))
@@ -58,15 +58,15 @@ def _refused(job: WatchedJob, connections: Sequence[RefusedConnection], outcome:
     # srun and docker call their daemons through a Unix socket, and ssh is a program of its own.
     if not job.ranks and (last.host[0] in "/@" or not last.program.startswith("python")):
         text += f". If that server starts the ranks, do not open it. {PUT_CHECK_INSIDE}"
-    return Hindrance(text)
+    return Interruption(text)
 
 
-def _offline_mode(job: WatchedJob, error: Error, story: str) -> Hindrance | None:
+def _offline_mode(job: WatchedJob, error: Error, story: str) -> Interruption | None:
     innermost = error.place.frames[-1].file if error.place.frames else ""
     for offline in job.offline:
         if re.search(offline.service.sign, f"{story}\n{innermost}"):
             mode = f"check keeps {offline.service.name} ({offline.host}) in its offline mode"
-            return Hindrance(f"{mode}, and the job {_quote(error)}. {_how_to_open(offline.host)}")
+            return Interruption(f"{mode}, and the job {_quote(error)}. {_how_to_open(offline.host)}")
     return None
 
 
@@ -77,8 +77,8 @@ def _is_missing_on_some_nodes(job: WatchedJob, error: Error) -> bool:
     return job.sandboxes > 1 and is_missing(error) and not all(is_missing(rank.error) for rank in job.ranks)
 
 
-def _files_are_not_shared(outcome: str) -> Hindrance:
-    return Hindrance(
+def _files_are_not_shared(outcome: str) -> Interruption:
+    return Interruption(
         f"the job {outcome}. Each check has its own copy of the files, so a rank does not see what one under another "
         "check has written. If it needs such a file or folder, prepare that first, or check the job on one node",
         Doubt.ENDED_EARLY,
@@ -94,10 +94,10 @@ def _noticed(connections: Sequence[RefusedConnection]) -> list[RefusedConnection
     return [connection for connection in connections if not connection.is_a_datagram]
 
 
-def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindrance | None:
+def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Interruption | None:
     """``advanced`` is when the process that raised it last got anywhere, which shows the refusals that it survived."""
     if job.overlay and (error.errno in _REFUSED_WRITE or "Read-only file system" in error.message):
-        return Hindrance(f"the sandbox refused a write, and the job {_quote(error)}", Doubt.ENDED_EARLY)
+        return Interruption(f"the sandbox refused a write, and the job {_quote(error)}", Doubt.ENDED_EARLY)
     if catalogue.signed_by(error.text):
         return None
     story = f"{error.text}\n{error.causes}"
@@ -113,7 +113,7 @@ def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Hindra
     return _files_are_not_shared(_quote(error)) if _is_missing_on_some_nodes(job, error) else None
 
 
-def behind_silence(job: WatchedJob) -> Hindrance | None:
+def behind_silence(job: WatchedJob) -> Interruption | None:
     """For a job that has ended or stood still with no error of its own.
 
     A rank that waits in a collective waits for its peers. One that stands anywhere else may wait for a client's
