@@ -47,6 +47,10 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
         return News(Stop.FAILED, _GRACE_SECONDS, steps)
     # A script that is not distributed has no rank, and parks too.
     if any(state.parked for state in states) and all(heartbeat.status.parked for heartbeat in running):
+        if running and all(
+            each.status.experimenting and time.time() - each.status.advanced < _AHEAD_SECONDS for each in running
+        ):
+            return News(progress=sum(each.status.progress for each in running))
         return News(Stop.ENOUGH, _AHEAD_SECONDS if any(heartbeat.status.ahead for heartbeat in running) else 0.0)
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)

@@ -128,7 +128,7 @@ class RankJournal:
     def go_ahead(self, on_finish: Callable[[], None]) -> None:
         """Stop watching, and let the script run on. Whatever becomes of it from here is not held against it."""
         self._owner, self._ahead, self.on_finish = 0, os.getpid(), on_finish
-        self.advance(parked=True, ahead=True)
+        self.advance(parked=True, ahead=True, experimenting=False)
 
     def join(self, rank: int, world: int) -> None:
         if not self.active:
@@ -202,7 +202,7 @@ class RankJournal:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        self.advance(parked=True, ahead=False)
+        self.advance(parked=True, ahead=False, experimenting=False)
         while True:
             time.sleep(3600)
 

@@ -29,6 +29,7 @@ from .tensors import held_by, local
 
 _ROUNDS = (None, None, Deal.AS_IT_WAS, None, Deal.SHUFFLED_WITHIN_RANKS, None, Deal.ACROSS_RANKS)  # what each measures
 _MOST_LAYERS = 2000  # calls in one round: the first that differs is wanted
+_MOST_BATCHES = 2048  # in one round: more than any accumulation, so the script reads them for something else
 _KEY = "ddp-repro/batch"
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -87,7 +88,7 @@ class Redeal:
         self._journal, self._loader, self._deals = journal, loader, deals
         self._collectives, self._then = collectives, then
         self._patches = Patches()
-        self._round, self._stepped = 0, True
+        self._round, self._drawn, self._stepped = 0, 0, True
         self._layers: list[LayerOutput] = []
         self._coarse = False
         self.running = True
@@ -136,11 +137,13 @@ class Redeal:
         return self._loader.collate_fn(samples)
 
     def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
-        if iterator._dataset is not self._loader.dataset:
+        if iterator._index_sampler is not self._loader._index_sampler or not torch.is_grad_enabled():
             return original(iterator)
+        self._journal.advance(experimenting=True)
+        self._drawn += 1
         if self._stepped:
-            self._round, self._stepped, self._layers = self._round + 1, False, []
-        if self._round == len(_ROUNDS):
+            self._round, self._stepped, self._layers, self._drawn = self._round + 1, False, [], 0
+        if self._round == len(_ROUNDS) or self._drawn > _MOST_BATCHES:
             self.running = False
             self._patches.undo()
             self._then()

@@ -54,7 +54,7 @@ class Membership:
 @dataclass(frozen=True)
 class Status:
     """``progress`` grows with whatever the process gets done. A ``parked`` one waits to be killed,
-    but first runs on unwatched while it looks ``ahead``.
+    but first runs on unwatched while it looks ``ahead``. While it is ``experimenting`` that has an end of its own.
 
     ``training`` describes DDP's last forward. ``rebroadcast`` says that DDP overwrote the buffers between its last
     two forwards, before any backward.
@@ -71,6 +71,7 @@ class Status:
     device: str = ""
     parked: bool = False
     ahead: bool = False
+    experimenting: bool = False
     advanced: float = 0.0
     arrival: Membership | None = None
 
