@@ -47,11 +47,11 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
         return News(Stop.FAILED, _GRACE_SECONDS, steps)
     # A script that is not distributed has no rank, and parks too.
     if any(state.parked for state in states) and all(heartbeat.status.parked for heartbeat in running):
-        if running and all(
-            each.status.experimenting and time.time() - each.status.advanced < _AHEAD_SECONDS for each in running
-        ):
-            return News(progress=sum(each.status.progress for each in running))
-        return News(Stop.ENOUGH, _AHEAD_SECONDS if any(heartbeat.status.ahead for heartbeat in running) else 0.0)
+        statuses = [heartbeat.status for heartbeat in running]
+        if statuses and all(each.experimenting and time.time() - each.advanced < _AHEAD_SECONDS for each in statuses):
+            return News(progress=sum(each.progress for each in statuses))
+        looking_ahead = statuses and all(each.ahead for each in statuses)  # none can go on without the others
+        return News(Stop.ENOUGH, _AHEAD_SECONDS if looking_ahead else 0.0)
     if any(state.status for state in states):
         return News(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)

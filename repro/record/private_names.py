@@ -56,6 +56,7 @@ NAMES = (
     *_of("torch.ops.aten", "_to_copy"),
     *_of("a module", "_apply _modules _parameters"),
     *_of("torch.nn.modules.batchnorm", "_BatchNorm"),
+    *_of("torch.nn.modules.dropout", "_DropoutNd"),
     *_of("torch.autograd", "_engine_run_backward", since=(2, 3)),
     *_of("torch.autograd.Variable", "_execution_engine"),
     *_of("the node of a Function", "_forward_cls apply"),

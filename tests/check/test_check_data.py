@@ -29,9 +29,13 @@ FEEDS = {
     "stream": Feed("unsharded-data", "DataLoader(Stream", "get_worker_info"),
     "augmented": Feed("workers-share-generator", "DataLoader(", "dataset.noise"),
     "skipping": Feed("ranks-skip-different-batches", "DataLoader(", "all-reduce"),
+    "skipping_as_often": Feed("ranks-skip-different-batches", "DataLoader(", "all-reduce", status=0),
+    "untold_within": Feed("sampler-epoch-not-set", "DataLoader(", "set_epoch"),
+    "evaluated_midway": Feed("trains-in-eval-mode", "model.eval()", "train()"),
     "noise": Feed("same-noise-on-all-ranks", "randn_like", "seed + rank", status=0),
     "validated": Feed("evaluation-padded", "validation = ", "padding", status=0),
 }
+SOUND = ("repeated", "own_cycle", "told_by_hand", "slow_to_go_on")
 
 
 @pytest.mark.parametrize("name", FEEDS)
@@ -46,7 +50,14 @@ def test_a_fault_in_the_data_is_named_with_its_line_and_cure(name, check, forked
 def test_the_cured_feed_passes_even_when_strict(name, check, forked, scripts):
     result = check(*forked, scripts / "feeds.py", name, "cured", options=["--strict"])
     assert (result.status, result.verdict) == (0, "match"), result.text
-    assert "optimizer step 20 of 20" in result.progress
+    assert "optimizer step 20 of 20" in result.progress or name == "skipping_as_often"
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_feed_that_looks_like_a_fault_passes_even_when_strict(name, check, forked, scripts):
+    result = check(*forked, "--ranks", 3, scripts / "feeds.py", name, options=["--strict"])
+    assert (result.status, result.verdict) == (0, "match"), result.text
+    assert ("could not be followed" in " ".join(result.not_checked)) == (name == "slow_to_go_on")
 
 
 def test_a_script_that_runs_on_to_its_next_epoch_never_reaches_the_network(check, forked, scripts):
@@ -55,7 +66,8 @@ def test_a_script_that_runs_on_to_its_next_epoch_never_reaches_the_network(check
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
-    assert (result.status, result.warned) == (0, ["sampler-epoch-not-set"]), result.text
+    assert (result.status, result.warned) == (0, []), result.text
+    assert "could not be followed" in " ".join(result.not_checked)
 
 
 @pytest.mark.parametrize(("used", "bugs"), [("average", []), ("teacher", ["weights-differ-at-start"])])

@@ -1,4 +1,7 @@
-"""Notes the script's own shuffles before it trains, and the noise that it draws in two of its steps."""
+"""Notes the script's own shuffles, and the noise that it draws in two of its steps.
+
+The ranks should shuffle alike before they share out the data, and should each draw noise of their own.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import hashlib
 import importlib
 import random
 import sys
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -19,10 +22,10 @@ from . import places
 from .imports import after_import
 from .journal import RankJournal
 
-_NOISES = ("randn", "randn_like", "rand", "rand_like", "normal")
+_NORMAL, _UNIFORM = ("randn", "randn_like", "normal"), ("rand", "rand_like")
 # After the first step, by when a script has compiled what it will. Two steps tell fresh noise from a constant.
 _NOISE_FROM, _NOISE_UNTIL = 1, 3
-_MOST_EVENTS = 256
+_MOST_EVENTS = 256  # of each kind, so that a loop of draws costs little
 _VALUES = 16  # of a tensor: random floats are not equal by chance
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
@@ -34,9 +37,11 @@ def _digest(values: Any) -> str:
 
 
 def _pools(frame: FrameType, size: int, shuffled: Any) -> tuple[str, ...]:
-    """The arrays that the shuffle may be of: those of its length that its line can name."""
-    at_hand = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
-    at_hand += [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    """The arrays that the shuffle may be of: those of its length that are in scope, or held by a local object."""
+    at_hand = [*frame.f_locals.values(), *frame.f_globals.values()]
+    for local in list(frame.f_locals.values()):
+        if not isinstance(local, (type, ModuleType)):
+            at_hand += getattr(local, "__dict__", {}).values()
     digests = set()
     for value in at_hand:
         if type(value).__name__ in ("Tensor", "ndarray", "memmap") and value.shape[:1] == (size,):
@@ -45,9 +50,9 @@ def _pools(frame: FrameType, size: int, shuffled: Any) -> tuple[str, ...]:
     return tuple(sorted(digests))
 
 
-def _drops(frame: FrameType) -> bool:
-    """Dropout or stochastic depth, written by hand."""
-    return "drop" in f"{frame.f_code.co_name} {type(places.first_argument(frame)).__name__}".lower()
+def _within_a_layer() -> bool:
+    """Uniform noise there is the mask of a dropout or a stochastic depth, which ranks commonly share."""
+    return any(isinstance(places.first_argument(frame), torch.nn.Module) for frame in places.frames())
 
 
 class Draws:
@@ -72,9 +77,10 @@ class Draws:
 
     def stepped(self, steps: int) -> None:
         if steps == _NOISE_FROM:
-            for name in _NOISES:
-                self._noises.around(torch, name, self._draw)
-            self._noises.around(torch.Tensor, "normal_", self._draw)  # behind a distribution's rsample
+            for name in (*_NORMAL, *_UNIFORM):
+                self._noises.around(torch, name, functools.partial(self._draw, name in _UNIFORM))
+            # A distribution's rsample draws with this.
+            self._noises.around(torch.Tensor, "normal_", functools.partial(self._draw, False))
         elif steps == _NOISE_UNTIL:
             self._noises.undo()
 
@@ -90,11 +96,11 @@ class Draws:
                 self._journal.write(Shuffled(places.here(), len(shuffled), _digest(shuffled), pools))
         return result
 
-    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _draw(self, uniform: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         noise = original(*args, **kwargs)
         if _is_compiling() or not self._journal.active or self._noted >= _MOST_EVENTS:
             return noise
-        if _is_a_plain_sequence(noise) and noise.numel() > 1 and not _drops(places.caller()):
+        if _is_a_plain_sequence(noise) and noise.numel() > 1 and not (uniform and _within_a_layer()):
             self._noted += 1
             with self._journal.watching("random numbers"):
                 self._journal.write(NoiseDrawn(places.here(), len(noise), _digest(noise)))

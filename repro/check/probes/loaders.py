@@ -1,12 +1,14 @@
-"""Records which samples each DataLoader hands to training."""
+"""Records which samples each DataLoader hands to the script, and which of its passes feeds training.
+
+It also runs the other probes of the data: the random numbers of the script and of its workers, the rest of the rank's
+share of the epoch, and the look at the next epoch.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
-import linecache
-import re
 import threading
+import time
 import weakref
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -21,13 +23,14 @@ from ...record.recorder import Patches
 from . import places, samplers, survey
 from .draws import Draws
 from .journal import RankJournal
-from .next_epoch import LookAhead
-from .survey import HEAD, Pass
+from .next_epoch import Epochs, LookAhead
+from .sketch import tensors_in
+from .survey import Pass
 from .workers import Workers
 
 _MOST_BATCHES = 2000  # of one loader, or without one, so that a long evaluation costs little
 _ASKED = "_ddp_repro_indices"
-_CYCLE = re.compile(r"\bcycle\(")
+_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 @dataclass
@@ -37,15 +40,9 @@ class _LoaderCount:
     batches: int = 0
 
 
-def _how_it_is_read() -> tuple[bool, bool]:
-    """Whether ``itertools.cycle`` is beginning the pass, and whether a plain ``for`` of the script's is."""
-    frame = next(filter(places.is_users, places.frames()), None)
-    if frame is None:
-        return False, False
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
-    # itertools.cycle has no frame. Another of that name, which begins a new pass each time, has one.
-    cached = bool(_CYCLE.search(line)) and frame is places.caller()
-    return cached, line.startswith("for ") and not cached and not frame.f_code.co_flags & inspect.CO_GENERATOR
+def _dealt_among(sampler: Any) -> int:
+    """accelerate's sampler deals out the batches of the one that it wraps."""
+    return int(getattr(sampler, "num_processes", 1)) if type(sampler).__module__.startswith("accelerate.") else 1
 
 
 def _size(sized: Any) -> int | None:
@@ -64,6 +61,9 @@ class Loaders:
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._count = self._evaluations = self._joins = 0
         self._drawn_from: Pass | None = None  # since the last step
+        self._epochs = Epochs(journal)
+        self._stepped_at = self._step_seconds = 0.0
+        self._watch_is_over = False
         self.training: Pass | None = None  # the pass that fed the latest step
         self._ahead: LookAhead | None = None
         self.latest: int | None = None  # the loader whose batch is being worked on
@@ -88,31 +88,37 @@ class Loaders:
 
     def stepped(self) -> None:
         self._draws.stepped(self._journal.trace.steps)
-        if self._drawn_from and not self._drawn_from.exhausted:
-            self.training = self._drawn_from
-        self._drawn_from = None
+        now = time.monotonic()
+        self._stepped_at, self._step_seconds = now, now - (self._stepped_at or now)
+        self._trained()
+
+    def _trained(self) -> Pass | None:
+        drawn_from, self._drawn_from = self._drawn_from, None
+        if drawn_from and not drawn_from.exhausted:
+            self.training = drawn_from
+        if self.training:
+            with self._journal.watching("the DataLoader"):
+                self._epochs.trained(self.training, drew_a_batch=drawn_from is not None)
+        return self.training
+
+    def survey(self) -> None:
+        """After the last watched step: record this rank's whole share of the pass that feeds training."""
+        self._watch_is_over = True
+        share = self.training and survey.read_share(self.training)
+        if share:
+            self._journal.write(share)
 
     def finish(self, optimizer: Any) -> None:
-        """After the last watched step. It returns only to let the script show its next epoch."""
+        """Ends the rank. It returns only to let the script show its next epoch."""
         training = self.training
-        if not training or not self._may_repeat(training):
+        # A framework that has told a sampler this epoch will tell it the next.
+        up_to_the_script = training and any(told.by_script is not False for told in training.told)
+        if not training or not up_to_the_script or not training.needs_an_epoch or self._epochs.outcome:
             self._journal.park()
             return
         parameters = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
-        self._ahead = LookAhead(self._journal, training, parameters)
-        self._ahead.start(self._patches)
-
-    def _may_repeat(self, training: Pass) -> bool:
-        found = samplers.samplers_of(training.loader)
-        if training.epoch > 2 or not training.head:  # the watched steps have shown it
-            return False
-        return samplers.may_repeat(found) or (training.cached and any(map(samplers.shuffles_by_epoch, found)))
-
-    def survey(self) -> None:
-        """After the last watched step: record what the training pass deals to this rank."""
-        surveyed = self.training and survey.survey(self.training)
-        if surveyed:
-            self._journal.write(surveyed)
+        self._ahead = LookAhead(self._journal, self._epochs, training, parameters)
+        self._ahead.start(self._patches, self._trained, self._step_seconds)
 
     def _enter_join(self, original: Callable[..., Any], join: Any) -> Any:
         self._joins += 1
@@ -129,7 +135,7 @@ class Loaders:
             first = self._first_built.setdefault(id(loader.dataset), places.here())
             self._built[loader] = places.here() if places.is_users(places.caller()) else first
             found = samplers.samplers_of(loader)
-            for sampler in filter(samplers.shuffles_by_epoch, found):
+            for sampler in found:
                 self._epoch_calls.watch(type(sampler))
             self._journal.write(LoaderBuilt(self._built[loader], samplers.sharding(found)))
 
@@ -138,44 +144,42 @@ class Loaders:
         if kept is not None:
             vars(kept).pop(_ASKED, None)
         iterator = original(loader)
-        if self._journal.active or self._ahead:
+        if self._journal.active or self._watch_is_over:
             with self._journal.watching("the DataLoader"):
                 if loader not in self._known:
                     self._count += 1
                     self._known[loader] = _LoaderCount(self._count)
                 known = self._known[loader]
                 known.passes += 1
-                began = self._describe(loader, known.number)
+                found = samplers.samplers_of(loader)
+                began = self._describe(loader, known.number, found)
                 of_torch = isinstance(iterator, dataloader._BaseDataLoaderIter)  # a subclass may bring its own
                 self._passes[iterator] = Pass(
                     loader=loader,
-                    number=known.number,
+                    began=began,
                     epoch=known.passes,
                     step=self._journal.trace.steps,
                     iterator=weakref.ref(iterator),
                     asked=vars(iterator).setdefault(_ASKED, []),
                     rest=private_names.read(iterator, "_sampler_iter") if of_torch else None,
-                    cached=began.cached,
+                    told=self._epoch_calls.told(found),
                 )
                 self._journal.write(began)
         return iterator
 
-    def _describe(self, loader: Any, number: int) -> PassBegan:
+    def _describe(self, loader: Any, number: int, found: list[Any]) -> PassBegan:
         iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        found, (cached, looped) = samplers.samplers_of(loader), _how_it_is_read()
         return PassBegan(
             loader=number,
             location=self._built.get(loader) or places.here(),
             length=None if iterable else _size(loader),
+            samples=None if iterable else _size(loader.dataset),
             sharding=samplers.sharding(found),
-            replacement=any(map(samplers.repeats_on_purpose, found)),
-            # accelerate's sampler deals out the batches of the one that it wraps.
-            dealt=max(int(getattr(sampler, "num_processes", 1)) for sampler in found),
+            replacement=any(map(samplers.draws_with_replacement, found)),
+            dealt=max(map(_dealt_among, found)),
             workers=int(loader.num_workers) if iterable else 0,
             iterable=iterable,
-            by_epoch=any(map(samplers.shuffles_by_epoch, found)),
-            cached=cached,
-            looped=looped,
+            in_lightning=places.caller().f_globals.get("__name__", "").startswith(_LIGHTNING),
             joined=self._joins > 0,
         )
 
@@ -198,7 +202,7 @@ class Loaders:
             raise
         if current:
             self._journal.advance()
-            self.latest, self._drawn_from = current.number, current
+            self.latest, self._drawn_from = current.began.loader, current
             with self._journal.watching("the DataLoader"):
                 self._record(current, batch)
                 self._compare_workers(current, iterator)
@@ -206,23 +210,22 @@ class Loaders:
 
     def _record(self, current: Pass, batch: Any) -> None:
         known = self._known[current.loader]
-        indices = current.asked[current.drawn] if current.drawn < len(current.asked) else None
+        asked = current.asked[current.drawn] if current.drawn < len(current.asked) else None
         current.drawn += 1
         known.batches += 1
-        if known.batches > _MOST_BATCHES and len(current.head) >= HEAD:
-            return
-        rows = survey.fingerprints(batch)
-        if isinstance(indices, list) and len(rows) in (0, len(indices)) and None not in indices:
-            indexed = [f"{index}|{row}" for index, row in zip(indices, rows or [""] * len(indices))]
-            current.head += indexed[: HEAD - len(current.head)]
-            rows = indexed if rows else rows
-        if known.batches <= _MOST_BATCHES:
-            prefetched = threading.current_thread() is not threading.main_thread()
-            self._journal.write(BatchDrawn(current.number, current.epoch, tuple(rows), prefetched))
+        if current.drawn == 1:
+            first = next(tensors_in(batch), None)
+            current.first_rows = tuple(survey.fingerprints(batch))
+            if first is not None:
+                current.first_batch = weakref.ref(first)
+        if known.batches <= _MOST_BATCHES and self._journal.active:
+            rows, prefetched = tuple(survey.fingerprints(batch)), threading.current_thread() != threading.main_thread()
+            indices = survey.indices_in(asked)
+            self._journal.write(BatchDrawn(current.began.loader, current.epoch, rows, indices, prefetched))
 
     def _compare_workers(self, current: Pass, iterator: Any) -> None:
         # By then the first two have each given a batch.
         if current.epoch == 1 and current.drawn == 2 and current.loader.num_workers > 1:
             workers = private_names.read(iterator, "_workers", ())
             for generator in self._workers.in_step([worker.pid for worker in workers]):
-                self._journal.write(WorkersInStep(current.number, generator))
+                self._journal.write(WorkersInStep(current.began.loader, generator))

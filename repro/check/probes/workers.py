@@ -48,6 +48,9 @@ def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     elif depth and not isinstance(value, (type, type(sys))):
         for attribute, item in getattr(value, "__dict__", {}).items():
             yield from _held(f"{name}.{attribute}", item, depth - 1)
+        for variable, item in getattr(getattr(type(value), "__getitem__", None), "__globals__", {}).items():
+            if _is_generator(item):
+                yield variable, item
 
 
 def _generators(dataset: Any, collate: Any) -> dict[str, Any]:
@@ -56,10 +59,6 @@ def _generators(dataset: Any, collate: Any) -> dict[str, Any]:
         found["numpy.random"] = sys.modules["numpy"].random
     found.update(_held("dataset", dataset, _DEPTH))
     found.update(_held("collate_fn", collate, _DEPTH))
-    inner = getattr(dataset, "dataset", dataset)
-    for name, value in getattr(getattr(inner, "__getitem__", None), "__globals__", {}).items():
-        if _is_generator(value):
-            found[name] = value
     return found
 
 

@@ -18,7 +18,6 @@ class Sharding:
     plain: bool = False
     shuffled: bool = False
     seed: str = ""
-    epoch: str = ""
     padding: int = 0
 
 
@@ -30,11 +29,10 @@ class LoaderBuilt(Event):
 
 @dataclass(frozen=True)
 class PassBegan(Event):
-    """``length`` is in batches. ``workers`` are counted only for an iterable dataset.
+    """``length`` is in batches, and ``samples`` is the dataset's. ``workers`` are counted only for an iterable one.
 
-    ``dealt`` is the number of processes among which accelerate deals out the sampler's batches. A sampler shuffles
-    ``by_epoch`` if it needs ``set_epoch``. The pass is ``cached`` by ``itertools.cycle``, or ``looped`` over by a plain
-    ``for`` of the script's. It is ``joined`` if the script has entered a ``Join``.
+    ``dealt`` is the number of processes among which accelerate deals out the sampler's batches. The pass is ``joined``
+    if the script has entered a ``Join``.
     """
 
     loader: int
@@ -45,15 +43,14 @@ class PassBegan(Event):
     dealt: int = 1
     workers: int = 0
     iterable: bool = False
-    by_epoch: bool = False
-    cached: bool = False
-    looped: bool = False
+    samples: int | None = None
+    in_lightning: bool = False
     joined: bool = False
 
 
 @dataclass(frozen=True)
 class BatchDrawn(Event):
-    """``epoch`` counts the loader's passes from 1. A row is a fingerprint, after ``INDEX|`` where that is known.
+    """``epoch`` counts the loader's passes from 1. ``rows`` are fingerprints, and ``indices`` the sampler's.
 
     It is ``prefetched`` if a background thread drew it, at a time of its own.
     """
@@ -61,6 +58,7 @@ class BatchDrawn(Event):
     loader: int
     epoch: int
     rows: tuple[str, ...]
+    indices: tuple[str, ...] = ()
     prefetched: bool = False
 
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from . import Event
+from .data import PassBegan
 
 
 @dataclass(frozen=True)
 class Sample:
     """``index`` is the one in the whole dataset, beneath any subsets. ``content`` is a fingerprint."""
 
-    index: int
+    index: str
     content: str
 
 
@@ -29,8 +30,8 @@ class Part:
 
 
 @dataclass(frozen=True)
-class PassSurveyed(Event):
-    """All that a pass has dealt or will deal to this rank: ``planned`` indices, of which ``distinct`` differ.
+class ShareRead(Event):
+    """What a pass deals to this rank before its last batch: ``planned`` indices, of which ``distinct`` differ.
 
     It began after ``step`` optimizer steps, and ``order`` are its first indices. ``samples`` are chosen alike on every
     rank, so that a sample which two ranks hold tends to be among those of both.
@@ -46,17 +47,22 @@ class PassSurveyed(Event):
 
 
 class NextEpoch(Enum):
-    REPEATS = auto()
+    UNKNOWN = auto()  # the script has set out for it
     DIFFERS = auto()
-    NEVER_COMES = auto()
+    REPEATS = auto()
+    REPEATS_THOUGH_TOLD = auto()  # although set_epoch was given another epoch
+    REPLAYS = auto()  # the script trains on the batches that it has kept
+    ENDS_WITH_THE_PASS = auto()  # the script ends when its loader runs out
+    ENDS_EARLIER = auto()
 
 
 @dataclass(frozen=True)
-class LookedAhead(Event):
-    """The script ran on, unwatched, towards this loader's next epoch. Without an ``outcome`` it has only set out."""
+class EpochCompared(Event):
+    """How the pass that ``began`` compares with its neighbour: in the ``watched`` steps, or as the script ran on."""
 
-    loader: int
-    outcome: NextEpoch | None = None
+    began: PassBegan
+    outcome: NextEpoch
+    watched: bool = False
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,10 @@ def accumulated(rank, *losses, **changes):
 
 
 def epoch(rank, batches=None, number=1, workers=0, **sharding):
-    """A pass over a loader, with a step for each batch. A letter is a sample."""
+    """A pass over a loader, with a step for each batch but the last, which may be padded. A letter is a sample."""
     batches = batches or (["ab", "cd"], ["ef", "gh"])[rank]
-    sampler = Sharding(**{"replicas": 2, "plain": True, "shuffled": True, "epoch": str(number), **sharding})
-    records = [PassBegan(1, "train.py:loader", len(batches), sampler, workers=workers)]
+    sampler = Sharding(**{"replicas": 2, "plain": True, "shuffled": True, **sharding})
+    records = [PassBegan(1, "train.py:loader", len(batches) + 1, sampler, workers=workers)]
     for batch in batches:
         records += [BatchDrawn(1, number, tuple(batch)), sound(rank)]
     return records

@@ -11,18 +11,19 @@ from repro.check.evidence import Evidence
 from repro.core.events.backward import Feed, LossReading, ModuleInput, Term, TrainerSeen
 from repro.core.events.data import BatchDrawn, LoaderBuilt, PassBegan, Sharding
 from repro.core.events.samples import (
+    EpochCompared,
     Evaluated,
-    LookedAhead,
     NextEpoch,
     NoiseDrawn,
     Part,
-    PassSurveyed,
     Sample,
+    ShareRead,
     Shuffled,
     WorkersInStep,
 )
 from repro.launch.supervisor import Stop
 
+SKIPS = "ranks-skip-different-batches"
 CUT_SHORT = {"ends": ({}, {}), "stop": Stop.ENOUGH}
 
 
@@ -33,17 +34,17 @@ class Case(NamedTuple):
     silent: Evidence
 
 
-def surveying(contents, indices=None, members=None, **sharding):
+def sharing(contents, indices=None, members=None, **sharding):
     """``contents``, ``indices`` and ``members`` are by rank."""
 
     def script(rank):
-        samples = tuple(map(Sample, (indices or contents)[rank], map(str, contents[rank])))
+        samples = tuple(map(Sample, map(str, (indices or contents)[rank]), map(str, contents[rank])))
         part = members and Part("train.py:split", 0.5, tuple(members[rank]))
         began, *rest = epoch(rank, **sharding)
         return [
             dataclasses.replace(began, length=2500),
             rest,
-            PassSurveyed(1, 0, 10_000, 10_000, (rank,), samples, part),
+            ShareRead(1, 0, 10_000, 10_000, (rank,), samples, part),
         ]
 
     return run(script)
@@ -69,19 +70,28 @@ def shuffling(pools):
     return before_steps(lambda rank: [Shuffled("train.py:shuffle", 1000, str(rank), (pools[rank],))])
 
 
-def skipping(skipped, lengths=(100, 100), **began):
+def skipping(skipped, lengths=(100, 100), ending=CUT_SHORT, then=(), **began):
     def script(rank):
         draws = [BatchDrawn(1, 1, tuple(f"{rank} {batch} {row}" for row in "abcd")) for batch in range(9)]
         steps = [[drawn] if batch == skipped[rank] else [drawn, sound(rank)] for batch, drawn in enumerate(draws)]
-        return [PassBegan(1, "train.py:loader", lengths[rank], looped=True, **began), steps]
+        return [PassBegan(1, "train.py:loader", lengths[rank], **began), steps, *then]
 
-    return run(script, **CUT_SHORT)
+    return run(script, **ending)
 
 
-def cycling(cached):
+def compared(*outcomes):
+    return after_an_epoch(*(EpochCompared(BEGAN, outcome) for outcome in (NextEpoch.UNKNOWN, *outcomes)))
+
+
+def loading(batches, **began):
+    """``batches`` has, by rank, the rows and the indices of each batch. The model is fed the same on both ranks."""
+
     def script(rank):
-        began, *rest = epoch(rank)
-        return [dataclasses.replace(began, cached=cached, by_epoch=True), rest, [sound(rank)] * 3]
+        steps = []
+        for number, (rows, indices) in enumerate(batches[rank]):
+            feed = Feed((ModuleInput(f"input {number}", 2),), loader=1)
+            steps.append([BatchDrawn(1, 1, tuple(rows), tuple(indices)), backward(rank, feed=feed), step()])
+        return [dataclasses.replace(BEGAN, **began), steps]
 
     return run(script)
 
@@ -91,29 +101,33 @@ def in_the_trainer(*multipliers):
     return run(lambda rank: [TrainerSeen(False, counts=True, averages_tokens=True), accumulated(rank, *losses)])
 
 
+BEGAN = PassBegan(1, "train.py:loader", 50, samples=100)
+ALIKE = [[("ab", "01"), ("cd", "23")]] * 2
 FOUR_ROWS = Feed((ModuleInput("", 4),))
 HALVES, OVERLAPPING = (range(100), range(100, 200)), (range(100), range(50, 150))
-APART = surveying(HALVES)
+APART = sharing(HALVES)
 CASES = [
     Case("trainer_takes_a_mean_for_a_share", "4 times", in_the_trainer(2, 2), in_the_trainer(0.4, 0.6)),
     Case("trainer_takes_a_mean_for_a_share", "2 times", in_the_trainer(2), in_the_trainer(1)),
-    Case("epochs_overlap", "unsharded-data", surveying(OVERLAPPING), APART),
-    Case("epochs_overlap", "train.py:split", surveying(OVERLAPPING, members=HALVES), surveying(HALVES, members=HALVES)),
+    Case("shares_overlap", "unsharded-data", sharing(OVERLAPPING), APART),
+    Case("shares_overlap", "train.py:split", sharing(OVERLAPPING, members=HALVES), sharing(HALVES, members=HALVES)),
     # Each rank reads a file of its own, or the data is full of duplicates.
-    Case("epochs_overlap", "split-differs", surveying(OVERLAPPING, HALVES), surveying(HALVES, (range(100),) * 2)),
-    Case("epochs_overlap", "repeats", surveying(OVERLAPPING), surveying(([*range(50)] * 2,) * 2, HALVES)),
-    Case("extent_of_the_survey", "beyond the watched batches", run(epoch, **CUT_SHORT), APART),
+    Case("shares_overlap", "split-differs", sharing(OVERLAPPING, HALVES), sharing(HALVES, (range(100),) * 2)),
+    Case("shares_overlap", "repeats", sharing(OVERLAPPING), sharing(([*range(50)] * 2,) * 2, HALVES)),
+    Case("shares_overlap", "beyond the watched batches", run(epoch, **CUT_SHORT), APART),
     Case(
-        "sharded_twice", "samples-left-out", surveying(HALVES, members=HALVES), surveying(HALVES, members=OVERLAPPING)
+        "sharded_too_often", "samples-left-out", sharing(HALVES, members=HALVES), sharing(HALVES, members=OVERLAPPING)
     ),
-    Case("shuffled_apart", "train.py:shuffle", shuffling("aa"), shuffling("ab")),
-    Case("epoch_cached", "itertools.cycle", cycling(True), cycling(False)),
+    Case("shares_overlap", "train.py:shuffle", shuffling("aa"), shuffling("ab")),
+    Case("epoch_repeats", "itertools.cycle", compared(NextEpoch.REPLAYS), compared(NextEpoch.DIFFERS)),
     Case(
-        "next_epoch_repeats",
+        "epoch_repeats",
         "the next epoch repeats",
-        after_an_epoch(LookedAhead(1), LookedAhead(1, NextEpoch.REPEATS)),
-        after_an_epoch(LookedAhead(1), LookedAhead(1, NextEpoch.NEVER_COMES)),
+        compared(NextEpoch.REPEATS),
+        compared(NextEpoch.REPEATS, NextEpoch.ENDS_EARLIER),
     ),
+    Case("epoch_repeats", "could not be followed", compared(), compared(NextEpoch.ENDS_WITH_THE_PASS)),
+    Case("ranks_drift_apart", "skip", skipping((2, 5), ending={}), skipping((2, 2), ending={})),
     Case("ranks_drift_apart", "ranks-skip-different-batches", skipping((None, 3)), skipping((3, 3))),
     Case(
         "ranks_drift_apart",
@@ -128,10 +142,8 @@ CASES = [
         after_an_epoch(LoaderBuilt("train.py:validation", Sharding(2, padding=-1))),
     ),
     # Shards that rotate between epochs, and a rank that evaluates all the data.
-    Case(
-        "streams_shifted", "rank 1 trains on the batches of rank 0", fed(("bcdef", "abcde")), fed(("abcdef", "defabc"))
-    ),
-    Case("streams_shifted", "only later", fed(("xyz", "abc"), ("abc", "")), fed(("xyz", "abc"), ("abcxyz", ""))),
+    Case("same_batches", "rank 1 trains on the batches of rank 0", fed(("bcdef", "abcde")), fed(("abcdef", "defabc"))),
+    Case("same_batches", "only later", fed(("xyz", "abc"), ("abc", "")), fed(("xyz", "abc"), ("abcxyz", ""))),
     Case(
         "same_noise",
         "same-noise-on-all-ranks",
@@ -171,5 +183,33 @@ def test_a_trainer_that_counts_each_ranks_own_tokens_is_told_its_flag():
 
 
 def test_a_script_that_has_a_distributed_sampler_is_not_advised_to_get_one():
-    assert "Give the loader a DistributedSampler" in said(surveying(OVERLAPPING, replicas=0), "epochs_overlap")[0]
-    assert "Give the loader a DistributedSampler" not in said(surveying(OVERLAPPING), "epochs_overlap")[0]
+    assert "Give the loader a DistributedSampler" in said(sharing(OVERLAPPING, replicas=0), "shares_overlap")[0]
+    assert "Give the loader a DistributedSampler" not in said(sharing(OVERLAPPING), "shares_overlap")[0]
+
+
+@pytest.mark.parametrize(
+    ("evidence", "says"),
+    [
+        (loading(ALIKE), "Give the loader a DistributedSampler"),
+        (loading(ALIKE, in_lightning=True), "use_distributed_sampler=False"),
+        (loading(ALIKE, dealt=2), "repeats samples on purpose"),
+        (loading([ALIKE[0], [("ef", "45"), ("gh", "67")]]), "gives the ranks different batches"),
+        (loading([ALIKE[0], [("ab", "45"), ("cd", "67")]]), "different indices"),
+    ],
+)
+def test_the_advice_for_equal_inputs_fits_what_the_loader_gave(evidence, says):
+    [sentence] = said(evidence, "same_batches")
+    assert says in sentence
+
+
+def test_skipping_is_a_finding_only_where_the_script_ends_with_its_loader():
+    ending = EpochCompared(BEGAN, NextEpoch.ENDS_WITH_THE_PASS)
+    assert [found.id for found in rulebook.apply(skipping((None, 3), then=[ending])).findings] == [SKIPS]
+    assert [found.id for found in rulebook.apply(skipping((None, 3))).warnings] == [SKIPS]
+
+
+def test_a_finding_names_the_real_ranks_of_the_replicas():
+    evidence = loading(ALIKE)
+    ranks = tuple(dataclasses.replace(rank, number=2 * rank.number) for rank in evidence.job.ranks)
+    replicas = dataclasses.replace(evidence, job=dataclasses.replace(evidence.job, ranks=ranks))
+    assert "ranks 0 and 2" in said(replicas, "same_batches")[0]

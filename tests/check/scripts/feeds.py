@@ -7,6 +7,7 @@ import itertools
 import random
 import socket
 import sys
+import time
 
 import numpy
 import torch
@@ -90,6 +91,54 @@ def cycled():
     return itertools.cycle(sharded(SMALL))
 
 
+def own_cycle():
+    """Sound: unlike itertools.cycle, this one reads the loader again."""
+
+    def cycle(loader):
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    return cycle(sharded(SMALL))
+
+
+def told_by_hand():
+    """Sound: the epochs are written out, and stand in no loop."""
+    loader = sharded(SMALL)
+    loader.sampler.set_epoch(0)
+    yield from loader
+    loader.sampler.set_epoch(1)
+    yield from loader
+
+
+def slow_to_go_on():
+    """Sound: what follows an epoch takes too long to wait for."""
+    loader = sharded(SMALL)
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+        time.sleep(600)
+
+
+class Wrapper(td.Sampler):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def set_epoch(self, epoch):
+        if CURED:
+            self.inner.set_epoch(epoch)
+
+
+def untold_within():
+    return epochs(td.DataLoader(SMALL, batch_size=4, sampler=Wrapper(td.DistributedSampler(SMALL))))
+
+
 def uploads():
     yield from sharded(SMALL)
     socket.create_connection(("127.0.0.1", int(sys.argv[2])))
@@ -165,6 +214,22 @@ def augmented():
     return epochs(sharded(data, num_workers=2, worker_init_fn=seed_worker))
 
 
+def repeated():
+    """Sound: repeated augmentation gives each of three copies of a sample to another rank."""
+    data = Augmented()
+    data.noise = numpy.random.default_rng(rank)
+    copies = torch.randperm(len(data)).repeat_interleave(3)[: len(data)]
+    return td.DataLoader(data, batch_size=4, sampler=copies[rank::world][: len(data) // world].tolist())
+
+
+def skipping_as_often():
+    """Each rank skips one batch, so they end together."""
+    sampler = td.DistributedSampler(range(48), shuffle=False)
+    for step, batch in enumerate(td.DataLoader(SMALL, batch_size=4, sampler=sampler)):
+        if step != 1 + 2 * SHARED_SEED:
+            yield batch
+
+
 def skipping():
     loader = sharded(DATA)
     loader.sampler.set_epoch(0)
@@ -182,6 +247,19 @@ def noise():
     for x, y in epochs(sharded(DATA)):
         same_everywhere = torch.rand(4, 8, generator=torch.Generator().manual_seed(0))
         yield x + torch.randn_like(x) + same_everywhere, y
+
+
+def evaluated_midway():
+    """The dropout is written by hand, and the evaluation leaves it switched off."""
+    net.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], 0.1, layer.training))
+    for step, batch in enumerate(epochs(sharded(DATA))):
+        yield batch
+        if step == 3:
+            model.eval()
+            with torch.no_grad():
+                net(X[:4])
+            if CURED:
+                model.train()
 
 
 def validated():

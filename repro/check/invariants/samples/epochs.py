@@ -1,119 +1,85 @@
-"""What becomes of the loader at the end of an epoch, which may lie far beyond the watched steps."""
+"""What becomes of the loader at the end of an epoch, which may lie far beyond the watched steps.
+
+The next epoch should be shuffled anew, the ranks should get there together, and an evaluation should count each sample
+once.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ....catalogue.entries import evaluation_padded, ranks_skip_different_batches, sampler_epoch_not_set, uneven_inputs
 from ....core.events.backward import BackwardRan
 from ....core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, OutOfInputs, PassBegan
-from ....core.events.samples import LookedAhead, NextEpoch
+from ....core.events.samples import EpochCompared, NextEpoch
 from ....core.trace import Trace
 from ....launch.supervisor import Stop
 from ...evidence import Evidence
-from ...finding import Finding, Verified
+from ...finding import Finding, Limit, Verified
 from ...rule import Found, Topic, rule
-from .loaders import Epoch, TrainingLoader, training_loaders
+from .loaders import passes, training_epochs
 
-_TELLING_ROWS = 8  # two shuffles begin with as many equal samples only if they are the same
-_NOT_TOLD = "has a sampler that shuffles by its epoch, and set_epoch does not tell it a new one"
-_CACHED = "is read through itertools.cycle, which stores the first epoch's batches and replays them"
-_WITHOUT_CYCLE = (
-    "Replace itertools.cycle by a generator: for epoch in itertools.count(): sampler.set_epoch(epoch); "
-    "yield from loader."
-)
-
-
-def _repetition(began: PassBegan, summary: str, step: int | None, warning: bool = False) -> Finding:
-    detail, advice = (_CACHED, _WITHOUT_CYCLE) if began.cached else (_NOT_TOLD, "")
-    return Finding(sampler_epoch_not_set.BUG, summary, detail, began.location, step, advice=advice, warning=warning)
-
-
-def _same_shuffle(earlier: Epoch, later: Epoch) -> bool:
-    before, now = earlier.began.sharding, later.began.sharding
-    one_loader = earlier.began.loader == later.began.loader
-    if one_loader and now.plain:
-        return now.shuffled and (before.epoch, before.seed) == (now.epoch, now.seed)
-    # A loader that was built anew may have other data, so there the contents must be equal too.
-    ours, theirs = (epoch.indices if one_loader else epoch.rows for epoch in (earlier, later))
-    enough = len(theirs) >= min(_TELLING_ROWS, len(ours))
-    in_order = list(earlier.indices) == sorted(earlier.indices, key=lambda index: (len(index), index))
-    return later.began.by_epoch and enough and not in_order and ours[: len(theirs)] == theirs
-
-
-def _ran_through(epoch: Epoch, loader: TrainingLoader) -> bool:
-    length = epoch.began.length or 0
-    return length > 1 and len(epoch.rows) > (length - 1) * loader.batch_size
+# For each way in which an epoch repeats: what the loader does, and the advice if it is not the catalogue's.
+_REPETITIONS = {
+    NextEpoch.REPEATS: ("has a sampler that shuffles by its epoch, and set_epoch does not tell it a new one", ""),
+    NextEpoch.REPLAYS: (
+        "is read once, and training goes on with the batches that were kept, as by itertools.cycle",
+        "Replace itertools.cycle, or whatever keeps them, by a generator: for epoch in itertools.count(): "
+        "sampler.set_epoch(epoch); yield from loader.",
+    ),
+    NextEpoch.REPEATS_THOUGH_TOLD: (
+        "has a sampler that gives the same order although set_epoch has told it a new epoch",
+        "If the sampler is meant to shuffle, seed its shuffle with the epoch.",
+    ),
+}
 
 
 @rule(Topic.DATA)
-def epoch_not_set(evidence: Evidence) -> Iterator[Found]:
-    passes = []
-    for loader in training_loaders(evidence):
-        passes += [(epoch, loader) for epoch in loader.epochs[0]]
-    for (earlier, loader), (later, _) in itertools.pairwise(passes):
-        follows = _ran_through(earlier, loader) and earlier.step < later.step <= len(evidence.steps) and later.rows
-        if follows and _same_shuffle(earlier, later):
-            summary = f"each epoch repeats the batches of the first, from optimizer step {later.step}"
-            yield _repetition(later.began, summary, later.step)
-            return
-
-
-@rule(Topic.DATA)
-def epoch_cached(evidence: Evidence) -> Iterator[Found]:
-    for loader in training_loaders(evidence):
-        began, step = loader.epochs[0][-1].began, _step_of_last_draw(evidence.traces[0], loader.number) + 1
-        if began.cached and began.by_epoch and _ran_through(loader.epochs[0][-1], loader):
-            fed = [window.last for window in evidence.on_rank(0)[step:]]
-            if len(fed) > 1 and all(last and last.feed.loader in (loader.number, None) for last in fed):
-                yield _repetition(began, f"each epoch repeats the first, from optimizer step {step + 1}", step + 1)
-
-
-def _step_of_last_draw(trace: Trace, loader: int) -> int:
-    return max(m.step for m in trace.moments if isinstance(m.event, BatchDrawn) and m.event.loader == loader)
-
-
-@rule(Topic.DATA)
-def next_epoch_repeats(evidence: Evidence) -> Iterator[Found]:
-    looks = evidence.of(LookedAhead)
-    if not looks:
+def epoch_repeats(evidence: Evidence) -> Iterator[Found]:
+    moments = [moment for trace in evidence.traces for moment in trace.moments]
+    compared = [(moment.step, moment.event) for moment in moments if isinstance(moment.event, EpochCompared)]
+    outcomes = {seen.outcome for _, seen in compared}
+    if outcomes & {NextEpoch.ENDS_EARLIER, NextEpoch.ENDS_WITH_THE_PASS}:
         return
-    began = [began for began in evidence.of(PassBegan) if began.loader == looks[0].loader][-1]
-    outcomes = {look.outcome for look in looks}
-    if NextEpoch.REPEATS in outcomes:
-        yield _repetition(began, f"the next epoch repeats the batches of this one, which has {began.length}", None)
-    elif NextEpoch.DIFFERS in outcomes:
+    for step, seen in compared:
+        if seen.outcome in _REPETITIONS:
+            summary = f"the next epoch repeats the batches of this one, which has {seen.began.length}"
+            if seen.watched:
+                summary = f"each epoch repeats the batches of the one before, as seen at optimizer step {step}"
+            first = step if seen.watched else None
+            (detail, advice), line = _REPETITIONS[seen.outcome], seen.began.location
+            warning = seen.outcome is NextEpoch.REPEATS_THOUGH_TOLD  # it may sort its samples on purpose
+            yield Finding(sampler_epoch_not_set.BUG, summary, detail, line, first, advice=advice, warning=warning)
+            return
+    if NextEpoch.DIFFERS in outcomes:
         yield Verified("the next epoch is shuffled anew")
-    elif NextEpoch.NEVER_COMES not in outcomes:
-        summary = "if there is a next epoch, it may repeat this one: the script could not be followed that far"
-        yield _repetition(began, summary, None, warning=True)
+    elif outcomes:
+        yield Limit("whether the next epoch is shuffled anew: the script could not be followed that far")
 
 
-def _places_in_the_pass(trace: Trace, loader: int) -> list[tuple[int, int]]:
-    """For each backward on a whole batch: the pass, and how many batches had been drawn in it."""
-    drawn: Counter[int] = Counter()
-    places, latest = [], None
+def _positions(trace: Trace) -> dict[int, list[tuple[int, int]]]:
+    """By loader, for each backward on one of its batches: the pass, and how many batches had been drawn in it."""
+    drawn: Counter[tuple[int, int]] = Counter()
+    latest: dict[int | None, BatchDrawn] = {}
+    positions, unclear = defaultdict(list), set()
     for moment in trace.moments:
         event = moment.event
-        if isinstance(event, BatchDrawn) and event.loader == loader:
-            if event.prefetched:
-                return []
-            drawn[event.epoch] += 1
-            latest = event
-        elif isinstance(event, BackwardRan) and latest:
-            if event.feed.rows not in (0, len(latest.rows)):  # packed from several batches
-                return []
-            places.append((latest.epoch, drawn[latest.epoch]))
-    return places
+        if isinstance(event, BatchDrawn):
+            drawn[event.loader, event.epoch] += 1
+            latest[event.loader] = event
+        elif isinstance(event, BackwardRan) and (batch := latest.get(event.feed.loader)):
+            positions[batch.loader].append((batch.epoch, drawn[batch.loader, batch.epoch]))
+            if batch.prefetched or event.feed.rows not in (0, len(batch.rows)):  # packed from several batches
+                unclear.add(batch.loader)
+    return {loader: found for loader, found in positions.items() if loader not in unclear}
 
 
-def _drift(evidence: Evidence, loader: int) -> int:
+def _drift(by_rank: list[list[tuple[int, int]]]) -> int:
     """By how many batches the ranks are apart at most, within one pass."""
     drift = 0
-    for places in zip(*(_places_in_the_pass(trace, loader) for trace in evidence.traces)):
-        epochs, positions = zip(*places)
+    for of_backward in zip(*by_rank):
+        epochs, positions = zip(*of_backward)
         if len(set(epochs)) == 1:
             drift = max(drift, max(positions) - min(positions))
     return drift
@@ -121,35 +87,36 @@ def _drift(evidence: Evidence, loader: int) -> int:
 
 @rule(Topic.DATA, superseded_by=(uneven_inputs.BUG,))
 def ranks_drift_apart(evidence: Evidence) -> Iterator[Found]:
-    """A loop that starts the loader again by itself never runs out, so there it is only a warning."""
-    if evidence.job.stop is not Stop.ENOUGH or evidence.of(OutOfInputs):
+    """A loop that starts its loader again never runs out, so this is a warning unless it was seen to end there."""
+    if (evidence.job.stop is not Stop.ENOUGH and not evidence.job.finished) or evidence.of(OutOfInputs):
         return
-    for loader in training_loaders(evidence):
-        began = loader.epochs[0][-1].began
+    runs_out = any(seen.outcome is NextEpoch.ENDS_WITH_THE_PASS for seen in evidence.of(EpochCompared))
+    positions = list(map(_positions, evidence.traces))
+    for loader, epochs in {epochs[0].began.loader: epochs for epochs in training_epochs(evidence)}.items():
+        began, lengths = epochs[0].began, sorted({epoch.began.length or 0 for epoch in epochs})
         if not began.length or began.joined:
             continue
-        lengths = sorted({epochs[-1].began.length or 0 for epochs in loader.epochs})
-        drift = _drift(evidence, loader.number)
+        drift = _drift([of_rank.get(loader, []) for of_rank in positions])
         if len(lengths) == 1 and drift:
             summary = f"the ranks skip different batches, and are up to {drift} apart in their epoch of {began.length}"
             detail = "has batches that one rank passes over while the others train"
-            bug = ranks_skip_different_batches.BUG
-            yield Finding(bug, summary, detail, began.location, warning=not began.looped)
-        elif len(lengths) > 1 and began.looped:
-            summary = f"one rank's epoch has {lengths[0]} batches and another's {lengths[-1]}, so they will part there"
-            detail = "has another length on each rank"
+            yield Finding(ranks_skip_different_batches.BUG, summary, detail, began.location, warning=not runs_out)
+        elif len(lengths) > 1 and not evidence.job.finished and all(len(one[loader]) == 1 for one in passes(evidence)):
+            summary = f"one rank's epoch has {lengths[0]} batches and another's {lengths[-1]}"
+            detail = "has another length on each rank, so a loop that ends with it leaves a rank waiting"
             yield Finding(uneven_inputs.BUG, summary, detail, began.location, warning=True)
 
 
 def _evaluation_loaders(trace: Trace) -> Iterator[PassBegan | LoaderBuilt]:
     """Those that were read to the end without a backward, and those not read yet that do not shuffle."""
-    began_at: dict[str | None, PassBegan] = {}
+    read = set()
     trained = {backward.feed.loader for backward in trace.of(BackwardRan)}
     running = None
     for moment in trace.moments:
         event = moment.event
         if isinstance(event, PassBegan):
-            running = began_at[event.location] = event
+            running = event
+            read.add(event.sharding)
             if not event.sharding.shuffled and event.loader not in trained:
                 yield event
         elif isinstance(event, BackwardRan):
@@ -157,7 +124,7 @@ def _evaluation_loaders(trace: Trace) -> Iterator[PassBegan | LoaderBuilt]:
         elif isinstance(event, LoaderExhausted) and running and running.loader not in trained:
             yield running
     for built in trace.of(LoaderBuilt):
-        if not built.sharding.shuffled and not any(built.sharding == began.sharding for began in began_at.values()):
+        if not built.sharding.shuffled and built.sharding not in read:
             yield built
 
 
