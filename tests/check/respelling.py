@@ -1,4 +1,4 @@
-"""Rewrites a script so that it does the same and reads differently: other names, other lines, and no literal numbers."""
+"""Rewrites a script so that it does the same and reads differently: other names and lines, and no literal numbers."""
 
 import ast
 import builtins

@@ -35,7 +35,7 @@ FEEDS = {
     "noise": Feed("same-noise-on-all-ranks", "randn_like", "seed + rank", status=0),
     "validated": Feed("evaluation-padded", "validation = ", "padding", status=0),
 }
-SOUND = ("repeated", "own_cycle", "told_by_hand", "slow_to_go_on")
+SOUND = ("repeated", "own_cycle", "told_by_hand", "slow_to_go_on", "evaluated_without_dropout")
 
 
 @pytest.mark.parametrize("name", FEEDS)

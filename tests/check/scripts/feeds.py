@@ -249,9 +249,9 @@ def noise():
         yield x + torch.randn_like(x) + same_everywhere, y
 
 
-def evaluated_midway():
+def evaluated_midway(rate=0.1):
     """The dropout is written by hand, and the evaluation leaves it switched off."""
-    net.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], 0.1, layer.training))
+    net.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], rate, layer.training))
     for step, batch in enumerate(epochs(sharded(DATA))):
         yield batch
         if step == 3:
@@ -260,6 +260,11 @@ def evaluated_midway():
                 net(X[:4])
             if CURED:
                 model.train()
+
+
+def evaluated_without_dropout():
+    """Sound: the mode makes no difference."""
+    return evaluated_midway(rate=0.0)
 
 
 def validated():
