@@ -41,6 +41,7 @@ class _Respell(ast.NodeTransformer):
                         fixed.update(argument.arg for argument in member.args.args[1:])
         hooks = {name for name in attributes if name in KEPT or name.startswith(("__", "on_"))}
         fixed |= self.imported | hooks | (attributes & strings) | set(dir(builtins))
+        fixed.add("bucket")  # DDP insists on this name for the argument of a communication hook
         own = sorted((variables | attributes | self.parameters) - fixed)
         new = itertools.chain(MISLEADING, (f"v{number}" for number in itertools.count()))
         self.names = dict(zip(own, (name for name in new if name not in fixed | set(own))))
