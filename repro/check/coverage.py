@@ -17,7 +17,9 @@ from .evidence import Evidence, derived
 from .failures.ending import failures, job_failure
 from .failures.sandbox_causes import Interruption
 from .finding import Doubt, Gap, Limit
-from .measurements.replicas import peers
+from .measurements.agreement import agreement
+from .measurements.redeal import dealt_again
+from .measurements.replicas import peers, replicas
 from .rule import Found, Needs, Topic, rule
 
 # gloo's threads do this now and then as Python shuts down, after all the training.
@@ -129,6 +131,10 @@ def went_on_without_a_server(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.SCOPE)
 def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
     """Whatever is trained and not compared is a gap. An inner loop's tensors are samples rather than weights."""
+    if agreement(evidence).divergence:
+        yield Limit(
+            f"the comparison with one process from step {agreement(evidence).steps + 1}, where the ranks diverge"
+        )
     inner_loops = {loop.location for loop in evidence.of(InnerLoopSeen)}
     trained = {name: began.built for began in evidence.of(StepBegan) for name in began.trainable}
     if inner := sorted(name for name in evidence.private if trained[name] in inner_loops):
@@ -142,4 +148,6 @@ def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.SCOPE, Needs.A_RANK)
 def never_checked(evidence: Evidence) -> Iterator[Found]:
     yield Limit("evaluation, BatchNorm's statistics over each rank's own batch, and buffers that do not enter the loss")
+    if evidence.steps and len(replicas(evidence).readers) > 1 and isinstance(why := dealt_again(evidence), str):
+        yield Limit(f"whether a loss or a layer compares the samples of one rank's batch: {why}")
     yield Limit("a constant factor on the loss or the learning rate, which may be meant")

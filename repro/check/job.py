@@ -50,6 +50,8 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
         statuses = [heartbeat.status for heartbeat in running]
         if statuses and all(each.experimenting and time.time() - each.advanced < _AHEAD_SECONDS for each in statuses):
             return News(progress=sum(each.progress for each in statuses))
+        if any(each.experimenting for each in statuses):  # it may be a moment behind the others
+            return News(Stop.ENOUGH, _GRACE_SECONDS)
         looking_ahead = statuses and all(each.ahead for each in statuses)  # none can go on without the others
         return News(Stop.ENOUGH, _AHEAD_SECONDS if looking_ahead else 0.0)
     if any(state.status for state in states):

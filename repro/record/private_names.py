@@ -41,7 +41,7 @@ def _of(
 
 NAMES = (
     # Tensors, modules and autograd
-    *_of("torch", "_C _utils _foreach_norm"),
+    *_of("torch", "_C _utils"),
     *_of("torch._C", "_get_tracing_state _set_cudnn_allow_tf32 DisableTorchFunction"),
     *_of("torch._C", "_current_autograd_node _current_graph_task_id _DisableTorchDispatch _functorch", since=(2, 0)),
     *_of("torch._C._functorch", "is_functorch_wrapped_tensor", since=(2, 0)),
@@ -84,7 +84,6 @@ NAMES = (
     *_of("torch.jit", "_builtins"),
     *_of("torch.jit._builtins", "_register_builtin"),
     # Optimizers and schedules
-    *_of("a gradient scaler", "_unscale_grads_"),
     *_of("a gradient scaler that is enabled", "_per_optimizer_states", since=(2, 3)),
     *_of("torch.optim.lr_scheduler", "_LRScheduler"),
     *_of("a SequentialLR", "_milestones _schedulers"),
@@ -93,14 +92,13 @@ NAMES = (
     *_of("torch.utils.data", "_utils"),
     *_of("torch.utils.data._utils.fetch", "_MapDatasetFetcher"),
     *_of("torch.utils.data.dataloader", "_BaseDataLoaderIter"),
-    *_of("a DataLoader", "_iterator"),
-    *_of("the iterator of a DataLoader with workers", "_next_index _sampler_iter _workers"),
+    *_of("a DataLoader", "_index_sampler _iterator"),
+    *_of("the iterator of a DataLoader with workers", "_index_sampler _next_index _sampler_iter _workers"),
     *_of("the fetcher of a DataLoader", "collate_fn dataset fetch"),
     # Process groups
     *_of("torch.distributed", "_all_gather_base _broadcast_coalesced _DEFAULT_FIRST_BUCKET_BYTES _register_comm_hook"),
+    *_of("torch.distributed", "_functional_collectives", since=(2, 1)),
     *_of("torch.distributed.distributed_c10d", "_get_default_store _new_process_group_helper _pg_group_ranks"),
-    *_of("torch.distributed.distributed_c10d", "_world", since=(2, 0)),
-    *_of("torch.distributed.distributed_c10d._world", "pg_map", since=(2, 0)),
     *_of("a process group", "_get_sequence_number_for_group"),
     # DDP
     *_of("torch.nn.parallel.distributed", "_DDPSink _get_default_group"),
@@ -127,7 +125,6 @@ NAMES = (
     *_of("a ZeroRedundancyOptimizer", "_all_params _local_step _overlap_with_ddp _param_to_rank"),
     *_of("a ZeroRedundancyOptimizer", "_optimizer_step_pre_hooks", since=(2, 0)),
     # FSDP1
-    *_of("an FSDP1 wrapper with replicas", "_inter_node_pg", since=(2, 1)),
     *_of("FSDP1's flat parameter", "_is_flat_param", since=(2, 1)),
     *_of("a parameter that FSDP1 has flattened", "_fsdp_flattened", since=(2, 1)),
     # FSDP2
@@ -135,8 +132,6 @@ NAMES = (
     *_of("torch.distributed._composable_state", "_module_state_mapping", since=(2, 0)),
     *_of("torch.distributed.fsdp", "_fully_shard", since=(2, 6)),
     *_of("torch.distributed.fsdp._fully_shard", "_fsdp_param_group", since=(2, 6)),
-    *_of("torch.distributed.device_mesh", "_mesh_resources", since=(2, 4)),
-    *_of("a device mesh", "_get_root_mesh", since=(2, 10)),
     *_of("a DTensor", "_local_tensor", since=(2, 4)),
     *_of("an FSDP2 module", "_get_fsdp_state", since=(2, 4)),
     *_of("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_reduce", since=(2, 6)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...catalogue.entries import fsdp2_rank_branch, hsdp_skipped_unit, last_backward_unsynced
 from ...core.events.sharding import Sharded, SteppedEarly
 from ..evidence import Evidence
+from ..measurements.replicas import replicas
 from ..wholes import copies_of
 from ..windows import Windows
 from .cause import Cause
@@ -27,12 +28,12 @@ def stepped_before_the_sync(evidence: Evidence, windows: Windows) -> Cause | Non
 def layers_mixed_up(evidence: Evidence, windows: Windows) -> Cause | None:
     """Some ranks have used layers that the others of their unit have not."""
     sharded = copies_of(evidence.traces[0])
-    if any(shard.zeros_for_unused for shard in evidence.of(Sharded)):
+    if replicas(evidence).pipeline or any(shard.zeros_for_unused for shard in evidence.of(Sharded)):
         return None
     for backwards in zip(*(window.backwards for window in windows)):
         reached = [set(backward.own) for backward in backwards]
         names = tuple(sorted((set.union(*reached) - set.intersection(*reached)).intersection(sharded)))
-        if names and set.intersection(*reached):  # the stages of a pipeline have none in common
+        if names:
             detail = "reaches different layers on different ranks, and their gradients are averaged together"
             return Cause(fsdp2_rank_branch.BUG, detail, backwards[0].location, parameters=names)
     return None

@@ -14,7 +14,7 @@ from ...core.text import some
 from ...core.trace import Step, Trace
 from ..causes import divergence as causes
 from ..evidence import Evidence, agree_on
-from ..finding import Doubt, Finding, Gap, Limit, Verified
+from ..finding import Doubt, Finding, Gap, Verified
 from ..measurements.agreement import Apart, Divergence, agreement, by_label, readable, with_names
 from ..measurements.replicas import one_rank_of_each, replicas
 from ..rule import Found, Needs, Topic, rule
@@ -53,7 +53,6 @@ def copies_agree(evidence: Evidence) -> Iterator[Found]:
     yield from agreed.measures
     if agreed.divergence:
         yield _judge(evidence, agreed.divergence)
-        yield Limit(f"the comparison with one process from step {agreed.steps + 1}, where the ranks diverge")
     elif agreed.measures and len(evidence.traces) > 1:
         held = "weights" if agreed.reduced_in_the_step else "gradients and weights"
         yield Verified.by(f"wherever ranks hold copies, they hold the same {held}, at every step", agreed.measures)

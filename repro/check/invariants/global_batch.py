@@ -193,8 +193,6 @@ def only_the_global_batch_counts(evidence: Evidence) -> Iterator[Found]:
         yield from unequal
     elif isinstance(dealt, str):
         yield from _unread(evidence)
-        if len(replicas(evidence).readers) > 1:
-            yield Limit(f"whether a loss or a layer compares the samples of one rank's batch: {dealt}")
     elif dealt.holds:
         yield Verified(
             "dealing one global batch to other ranks leaves its gradient as it was", dealt.error, dealt.bound

@@ -108,14 +108,14 @@ class Redeal:
             if not own or len(batches) < 2 or min(map(len, batches)) < 2:
                 return None
             redeal = cls(journal, training.loader, _deals(own, batches), collectives, then)
-            contents = fingerprints(redeal._batch([batch[0] for batch in batches[:2]]))
+            contents = fingerprints(redeal.batch([batch[0] for batch in batches[:2]]))
         except Exception:  # the dataset may not be readable outside its workers
             return None
         journal.trace.write(RedealBegan(f"{len(training.loader.dataset)} {contents}"))
-        redeal._install()
+        redeal.install()
         return redeal
 
-    def _install(self) -> None:
+    def install(self) -> None:
         self._patches.around(dataloader._BaseDataLoaderIter, "__next__", self._next)
         self._patches.around(torch.nn.Module, "__call__", self._call)
         self._patches.around(F, "batch_norm", _normalise_each_alone)
@@ -127,7 +127,7 @@ class Redeal:
             with contextlib.suppress(RuntimeError):  # or these patches would have every graph compiled again
                 torch.compiler.set_stance("force_eager")
 
-    def _batch(self, indices: list[int]) -> Any:
+    def batch(self, indices: list[int]) -> Any:
         """Each sample from a seed of its own, so that it is augmented alike on whichever rank it lands."""
         samples = []
         for index in indices:
@@ -148,7 +148,7 @@ class Redeal:
             self._patches.undo()
             self._then()
             return next(iterator)
-        return self._batch(self._deals[next(filter(None, _ROUNDS[self._round :]))])
+        return self.batch(self._deals[next(filter(None, _ROUNDS[self._round :]))])
 
     def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         exchanges = self._collectives.exchanges

@@ -10,13 +10,13 @@ import dataclasses
 import numpy
 
 from repro.check.evidence import arrange
-from repro.check.replay import InMemory
 from repro.check.watched import Rank, WatchedJob
 from repro.core.events.backward import BackwardRan, Expecting, Feed, LossReading, ModuleInput, Term, WrapperState
 from repro.core.events.data import BatchDrawn, PassBegan, Sharding
 from repro.core.events.model import Wrapped
 from repro.core.events.process import Error, Frame, Place, Status
 from repro.core.events.updates import StepBegan
+from repro.core.stored import InMemory
 from repro.core.trace import Moment, Step, Trace
 from repro.launch.supervisor import Stop
 

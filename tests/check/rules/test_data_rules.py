@@ -177,7 +177,7 @@ def test_a_trainer_that_counts_each_ranks_own_tokens_is_told_its_flag():
         loss = LossReading((Term("Sum", False, 4, gradient=1 / (4 + rank), divided=1 / (4 + rank)),))
         return [TrainerSeen(False, counts=True, averages_tokens=False), backward(rank, loss=loss), step()]
 
-    assert said(run(script), "unequal_between_ranks")[0].endswith(
+    assert said(run(script), "only_the_global_batch_counts")[0].endswith(
         "Set average_tokens_across_devices=True in the TrainingArguments."
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import test_data_rules
+import test_experiments
 import test_state_rules
 import test_strategies
 from staging import (
@@ -37,13 +38,9 @@ from repro.core.events.process import ProbeError
 from repro.core.events.reference import (
     CompileUsed,
     GraphChecked,
-    HandedOver,
-    Hook,
     LeftCheckpoint,
     Proof,
     Recomputed,
-    SteppedAlone,
-    Summed,
 )
 from repro.core.events.sandbox import Refusals, RefusedConnection
 from repro.core.events.updates import Clipped, SchedulerStepped
@@ -57,9 +54,6 @@ LOST = raised("Connection closed by peer", time=0.5)
 INPLACE = "modified by an inplace operation: [torch.FloatTensor [8]] is at version 3; expected version 2 instead"
 HALF = mean_over(times=0.5, factors=(0.5,), divisors=(2.0,))
 QUARTER = mean_over(times=0.25, factors=(0.5, 0.5), divisors=(2.0, 2.0))
-HANDOVER = "handed_over_as_by_one_process"
-NORM = Summed("train.py:all_reduce", (2.5,))
-MASK = Hook("train.py:hook", only_scales=True)
 ACCELERATE = (Caller.OTHER_FRAMEWORK,)
 
 
@@ -84,16 +78,6 @@ def compiled(proof, error=0.0, uncompiled_factor=None):
 
     events = [CompileUsed("train.py:compile"), GraphChecked("train.py:compile", proof, error, 0.01)]
     return run(lambda rank: [events, sound(rank)], uncompiled=run(plain).job if uncompiled_factor else None)
-
-
-def clipped(factor, factor_alone=None, *sums, hook=None):
-    """The ranks multiply the gradient by one factor, and one process, if it ran, by another."""
-    report = HandedOver(edited=True, hook=hook, sums=sums, kept=True)
-    alone = None
-    if factor_alone:
-        stepped = SteppedAlone(1, w([factor_alone * value for value in MEAN]), (mean_over(),))
-        alone = run(lambda rank: [stepped, step()], ends=(FINISHED,)).job
-    return run(lambda rank: [backward(rank), report, step([factor * value for value in MEAN])], alone=alone)
 
 
 def hooked(*synced):
@@ -156,7 +140,9 @@ def cut(parameter, checkpoint=False):
 
 
 ACCUMULATING = run(lambda rank: [accumulated(rank, HALF, HALF, callers=ACCELERATE)] * 2)
-LOCAL_SGD = run(lambda rank: [backward(rank, after=OWN[rank]), step(OWN[rank])])
+LOCAL_SGD = run(
+    lambda rank: [[backward(rank, after=OWN[rank]), step(OWN[rank], after=after)] for after in (OWN[rank], MEAN)]
+)
 HOOKED = run(lambda rank: [CommHookRegistered(None), backward(rank, after=OWN[rank]), step(OWN[rank], after=OWN[rank])])
 SHARDED = run(epoch)
 BARRIER = waiting_in("barrier", backwards=1)
@@ -213,7 +199,7 @@ CASES = [
         run(status=1),
         run(status=1, output="terminate called without an active exception"),
     ),
-    Case("not_data_parallel", "sharded", with_events(sharded=True)),
+    Case("steps_not_comparable", "within the backward", with_events(in_backward=True)),
     Case("later_steps", "after optimizer step 1", run(ends=({}, {}), stop=Stop.ENOUGH)),
     Case(
         "sandbox_refused",
@@ -223,50 +209,54 @@ CASES = [
     ),
     Case("went_on_without_a_server", "reaches bucket.example, which takes --network", run(refusals=BUCKET)),
     Case("left_out_of_comparisons", "told to ignore", run(wrap=dataclasses.replace(WRAP, ignored=("b",)))),
-    Case("training_not_finite", "not-finite", run(lambda rank: [backward(rank), step((math.nan, 0, 0))])),
-    Case("local_sgd", "local SGD", LOCAL_SGD, apart()),
-    Case("gradients_differ", "forward-bypasses-ddp", apart(Expecting.NOTHING), LOCAL_SGD),
-    Case("gradients_differ", "last-backward-unsynced", apart(Expecting.NO_SYNC)),
-    Case("gradients_differ", "second-backward-unsynced", apart(Expecting.SPENT)),
-    Case("gradients_differ", "parameters-outside-ddp", apart(wrap=None)),
-    Case("gradients_differ", "unfrozen-after-wrap", apart(wrap=dataclasses.replace(WRAP, trainable=()))),
-    Case("gradients_differ", "rank-local-update", apart()),
-    Case("gradients_differ", "communication hook may intend", HOOKED),
+    Case("copies_agree", "not-finite", run(lambda rank: [backward(rank), step((math.nan, 0, 0))])),
+    Case("copies_agree", "local SGD", LOCAL_SGD),
+    Case("copies_agree", "forward-bypasses-ddp", apart(Expecting.NOTHING)),
+    Case("copies_agree", "last-backward-unsynced", apart(Expecting.NO_SYNC)),
+    Case("copies_agree", "second-backward-unsynced", apart(Expecting.SPENT)),
+    Case("copies_agree", "parameters-outside-ddp", apart(wrap=None)),
+    Case("copies_agree", "unfrozen-after-wrap", apart(wrap=dataclasses.replace(WRAP, trainable=()))),
+    Case("copies_agree", "rank-local-update", apart()),
+    Case("copies_agree", "communication hook may intend", HOOKED),
     Case(
-        "weights_differ",
+        "copies_agree",
         "rank-local-learning-rate",
         run(lambda rank: [backward(rank), step(after=OWN[rank], rate=rank)]),
     ),
     Case(
-        "weights_differ",
+        "copies_agree",
         "loads weights after",
         run(lambda rank: [WeightsLoaded("train.py:load"), backward(rank), step(before=OWN[rank], after=OWN[rank])]),
         with_events(WeightsLoaded("train.py:load")),
     ),
-    Case("local_buffers_in_loss", "depends on buffers", with_buffer(OWN), with_buffer([ONES, ONES])),
+    Case("buffers_agree", "depends on buffers", with_buffer(OWN), with_buffer([ONES, ONES])),
     Case(
-        "collective_without_gradient",
+        "optimizers_get_the_mean",
         "collective-drops-gradients",
         with_events(GradientDropped("all_gather", "train.py:gather")),
         with_events(GradientDropped("all_gather", "train.py:gather", scaled=True)),
     ),
-    Case("steps_replayed", "changes gradients before or while", synced_by_hand(ONES), synced_by_hand(MEAN)),
-    Case("clipped_before_sync", "clip-before-sync", clipping(OWN), clipping([MEAN, MEAN])),
-    Case("not_averaged", "gradients-not-averaged", synced_by_hand((2, 4, 0)), synced_by_hand(MEAN)),
     Case(
-        "unequal_between_ranks",
+        "optimizers_get_the_mean",
+        "gradient-is-not-the-mean",
+        run(lambda rank: [backward(rank, after=ONES), step(ONES)]),
+    ),
+    Case("optimizers_get_the_mean", "clip-before-sync", clipping(OWN), clipping([MEAN, MEAN])),
+    Case("optimizers_get_the_mean", "gradients-not-averaged", synced_by_hand((2, 4, 0)), synced_by_hand(MEAN)),
+    Case(
+        "only_the_global_batch_counts",
         "2 times as much on rank 0 as on rank 1",
         with_loss(lambda rank: mean_over(4 + 4 * rank)),
         with_loss(lambda rank: mean_over(4 + 4 * rank, times=1 + rank)),
     ),
     Case(
-        "unequal_between_micro_batches",
+        "only_the_global_batch_counts",
         "unequal-sample-weights",
         with_counts((4, 8), (6, 3)),
         with_counts((4, 8), (4, 8)),
     ),
-    Case("weights_unreadable", "no sum or mean", with_loss(lambda rank: LossReading(coupled=True))),
-    Case("weights_unreadable", "adaptive or random", with_loss(lambda rank: mean_over(times=1 + rank))),
+    Case("only_the_global_batch_counts", "no sum or mean", with_loss(lambda rank: LossReading(coupled=True))),
+    Case("only_the_global_batch_counts", "adaptive or random", with_loss(lambda rank: mean_over(times=1 + rank))),
     Case("schedule_per_process", "scheduler-steps-per-process", with_schedule(end=6), with_schedule(end=12)),
     Case("same_batches", "unsharded-data", run(lambda rank: [backward(rank, own=MEAN), step()])),
     Case("shares_overlap", "unsharded-data", run(lambda rank: epoch(rank, ["ab", "cd"])), SHARDED),
@@ -312,12 +302,8 @@ CASES = [
         with_events(Recomputed("train.py:checkpoint", 0.5, 1e-3, forgets_random_state=True)),
         with_events(Recomputed("train.py:checkpoint", 1e-6, 1e-3, forgets_random_state=True)),
     ),
-    Case(HANDOVER, "gradient-norm-overcounted", clipped(0.5, 0.5 * 2**0.5, NORM), clipped(0.5, 0.5, NORM)),
-    Case(HANDOVER, "depends on the ranks", clipped(0.25, 0.5), clipped(0.25, 0.25)),
-    Case(HANDOVER, "is a gradient hook", clipped(0.3, 0.4, hook=Hook(None, False)), clipped(0.4, 0.4, hook=MASK)),
-    Case(HANDOVER, "in another way", clipped(0.3, 0.4)),
-    Case("not_averaged", "communication hook", hooked((2.0, 4.0, 0.0)), hooked(MEAN)),
-    Case("hook_compounds", "communication hook", hooked((2.0, 4.0, 0.0), ONES), hooked(MEAN, ONES)),
+    Case("optimizers_get_the_mean", "communication hook", hooked((2.0, 4.0, 0.0)), hooked(MEAN)),
+    Case("optimizers_get_the_mean", "communication hook", hooked((2.0, 4.0, 0.0), ONES), hooked(MEAN, ONES)),
     Case("left_a_checkpoint", "stored instead of returning", with_events(LeftCheckpoint("train.py:checkpoint"))),
     Case("compiled_otherwise", "in eager mode", compiled(Proof.EAGER, 0.5), compiled(Proof.EAGER, 1e-6)),
     Case("compiled_otherwise", "gradient of a compiled graph", compiled(Proof.NOTHING), compiled(Proof.NOTHING, 0, 1)),
@@ -325,7 +311,7 @@ CASES = [
     Case("compiler_was_off", "Unset it", with_events(CompileUsed(None, "TORCHDYNAMO_DISABLE")), compiled(Proof.EAGER)),
     Case("discarded_micro_batches", "micro-batches-discarded", run(zeroed_early), ACCUMULATING),
 ]
-ALWAYS_SPEAK = {"ranks_compared", "never_checked"}
+ALWAYS_SPEAK = {"never_checked"}
 
 
 def said(evidence, *rules):
@@ -344,7 +330,7 @@ def test_a_rule_speaks_only_on_its_fault(case):
 
 
 def test_every_rule_has_a_case():
-    cases = [*CASES, *test_data_rules.CASES, *test_state_rules.CASES, *test_strategies.CASES]
+    cases = [*CASES, *test_data_rules.CASES, *test_experiments.CASES, *test_state_rules.CASES, *test_strategies.CASES]
     assert {case.rule for case in cases} | ALWAYS_SPEAK == set(RULES)
 
 
@@ -358,13 +344,6 @@ def test_a_sound_run_matches_with_its_measures_and_limits():
 def test_a_match_says_what_was_verified_before_what_was_not():
     text = " ".join(check_text.render(Check(("train",), judge(SOUND.job))).split())
     assert text.index("verified:") < text.index("(worst error 0, bound 0.0001)") < text.index("not checked:")
-
-
-def test_without_one_process_only_a_change_that_cannot_depend_on_the_other_ranks_is_vouched_for():
-    count = Summed("train.py:all_reduce", (8.0,))
-    assert judge(clipped(0.3, None, count, hook=MASK).job).verdict == "match"
-    assert judge(clipped(0.3, None, NORM).job).verdict == "inconclusive"
-    assert judge(clipped(0.3, None, hook=Hook(None, False)).job).verdict == "inconclusive"
 
 
 def test_the_order_in_which_rules_are_asked_changes_nothing():

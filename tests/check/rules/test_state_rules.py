@@ -3,23 +3,17 @@
 import dataclasses
 
 import pytest
-from staging import MEAN, ONES, OWN, WRAP, backward, mean_over, run, sound, step, w
-from test_strategies import OWN_WHOLE, SHARDED, WHOLE, Case, half
+from staging import MEAN, ONES, OWN, WRAP, backward, run, sound, step, w
+from test_strategies import SHARDED, Case
 
 from repro.check import rulebook
-from repro.check.derived.handover import last_step_alone
-from repro.check.judge import judge
 from repro.core.events.backward import Feed, Modes
 from repro.core.events.model import BuffersChanged, BuffersHeld, Untied
-from repro.core.events.reference import HandedOver, SteppedAlone
-from repro.core.events.sharding import ShardsAtStart, ShardsUpdated
-from repro.core.trace import Step
+from repro.core.events.sharding import ShardsAtStart
 
 ON = Modes(on=("dropout",))
 OFF = Modes(off=("dropout",), switched_off="train.py:eval")
 LEFT_OFF = dataclasses.replace(OFF, evaluated=("dropout",))
-MOVED = (0.9, 1.8, 2.7, 3.6)
-MOVED_OTHERWISE = (0.6, 1.7, 2.8, 3.9)
 
 
 def named(name, values):
@@ -85,23 +79,10 @@ def starting(*shards):
     return run(script, wrap=None)
 
 
-def own_optimizer(after_alone, rate_alone=0.1, **how):
-    def script(rank):
-        ran = backward(rank, own=OWN_WHOLE[rank], after=half(WHOLE, rank))
-        update = step(half(WHOLE, rank), half(WHOLE, rank), half(MOVED, rank))
-        return [SHARDED, ran, HandedOver(kept=True), update, ShardsUpdated(1, "Muon", "train.py:muon", **how)]
-
-    def alone(rank):
-        taken = Step(w(WHOLE), w(WHOLE), w(after_alone), learning_rates=(rate_alone,))
-        return [SteppedAlone(1, w(WHOLE), (mean_over(),)), taken]
-
-    return run(script, wrap=None, alone=run(alone, ends=({"finished": True},)).job if after_alone else None)
-
-
 UNTIED = Untied(("embed.weight", "head.weight"), "train.py:to_empty")
 OPPOSED = (-1.0, -1.0, 0.0)
 UNRELATED = (1.0, -1.0, 0.0)
-BUFFERS, LEAK, UPDATES = "constant_buffers_differ", "gradients_of_another_loss", "updates_of_shards"
+BUFFERS, LEAK = "buffers_agree", "gradients_of_another_loss"
 STALE, TWINS = "parameters_without_an_optimizer", "shards_repeat_each_other"
 CASES = [
     Case(BUFFERS, "finding buffers-differ-at-start", with_buffers(OWN), with_buffers([ONES, ONES])),
@@ -118,10 +99,6 @@ CASES = [
     Case(LEAK, "gap shared-gradients", adversaries(OPPOSED, rounds=1), adversaries((0.0, 0.0, 0.0))),
     Case(TWINS, "finding shards-start-alike", starting([ONES, ONES]), starting(OWN)),
     Case(TWINS, "warning shards-start-alike", starting([ONES, ONES], OWN), starting(OWN, OWN)),
-    Case(UPDATES, "finding shard-local-update", own_optimizer(MOVED_OTHERWISE), own_optimizer(MOVED)),
-    Case(UPDATES, "could not repeat", own_optimizer(None), own_optimizer((0.95, 1.9, 2.85, 3.8), rate_alone=0.05)),
-    Case(UPDATES, "gap shard-update-unproven", own_optimizer(MOVED_OTHERWISE, silent=False), run()),
-    Case(UPDATES, "gap shard-update-unproven", own_optimizer(MOVED_OTHERWISE, random=True), run()),
 ]
 
 
@@ -140,9 +117,3 @@ def test_a_rule_speaks_only_on_its_fault(case):
     [sentence] = said(case.fires, case.rule)
     assert case.says in sentence
     assert said(case.silent, case.rule) == []
-
-
-def test_an_optimizer_of_the_scripts_own_matches_only_once_one_process_has_repeated_it():
-    assert last_step_alone(own_optimizer(None)) == 1
-    assert judge(own_optimizer(None).job).verdict == "inconclusive"
-    assert judge(own_optimizer(MOVED).job).verdict == "match"

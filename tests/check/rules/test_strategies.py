@@ -88,25 +88,25 @@ HOOK = (CommHookRegistered(None),)
 DELAYED = dataclasses.replace(WRAP, delayed=("w",), ignored=("w",))
 JOIN = "steps_after_a_rank_ran_out"
 CASES = [
-    Case("shards_scaled_apart", "shard-local-scale", sharded(factors=(0.5, 0.25)), sharded(factors=(0.5, 0.5))),
-    Case("shards_at_different_rates", "rank-local-learning-rate", sharded(rates=(0.1, 0.2)), sharded()),
-    Case("stepped_before_the_sync", "last-backward-unsynced", sharded(events=[SteppedEarly(("w",), False)]), sharded()),
-    Case("stepped_before_the_sync", "hsdp-skipped-unit", sharded(events=[SteppedEarly(("b",), True)]), sharded()),
-    Case("layers_mixed_up", "fsdp2-rank-branch", unused_by([1], MEAN), unused_by([1], (0.5, 0.0, 0.0))),
+    Case("optimizers_get_the_mean", "shard-local-scale", sharded(factors=(0.5, 0.25)), sharded(factors=(0.5, 0.5))),
+    Case("shards_step_alike", "rank-local-learning-rate", sharded(rates=(0.1, 0.2)), sharded()),
+    Case("shards_step_alike", "last-backward-unsynced", sharded(events=[SteppedEarly(("w",), False)]), sharded()),
+    Case("shards_step_alike", "hsdp-skipped-unit", sharded(events=[SteppedEarly(("b",), True)]), sharded()),
+    Case("optimizers_get_the_mean", "fsdp2-rank-branch", unused_by([1], MEAN), unused_by([1], (0.5, 0.0, 0.0))),
     Case(
-        "unused_layers_move",
+        "shards_step_alike",
         "fsdp-unused-zero-gradient",
         unused_by([0, 1], ZERO, zeros_for_unused=True),
         unused_by([1], MEAN, zeros_for_unused=True),
     ),
-    Case("steps_replayed", "changes gradients", sharded(synced=(1.0, 2.0, 4.0, 3.0)), sharded()),
-    Case("unused_layers_unsynced", "skip-unused-no-sync", used_earlier(skips_unused=True), used_earlier()),
-    Case("unused_layers_unsynced", "skip-unused-rank-branch", used_earlier([0], skips_unused=True), used_earlier([0])),
-    Case("unused_layers_unsynced", "python-reducer-unused", used_earlier(python_reducer=True), used_earlier()),
-    Case("skipped_layers_divided", "skip-unused-divides-gradient", skipped_later(ONES), skipped_later(MEAN)),
-    Case("all_reduce_not_awaited", "any step may meet", run(wrap=DELAYED), run()),
+    Case("optimizers_get_the_mean", "gradient-is-not-the-mean", sharded(synced=(1.0, 2.0, 4.0, 3.0)), sharded()),
+    Case("copies_agree", "skip-unused-no-sync", used_earlier(skips_unused=True), run()),
+    Case("copies_agree", "skip-unused-rank-branch", used_earlier([0], skips_unused=True), run()),
+    Case("copies_agree", "python-reducer-unused", used_earlier(python_reducer=True), run()),
+    Case("optimizers_get_the_mean", "skip-unused-divides-gradient", skipped_later(ONES), skipped_later(MEAN)),
+    Case("delayed_copies_agree", "any step may meet", run(wrap=DELAYED), run()),
     Case(
-        "all_reduce_not_awaited",
+        "delayed_copies_agree",
         "delayed-all-reduce-race: ranks",
         run(lambda rank: [backward(rank), step(OWN[rank])], wrap=DELAYED),
         run(),
@@ -131,6 +131,11 @@ def test_a_rule_speaks_only_on_its_fault(case):
     assert said(case.silent) == []
 
 
+@pytest.mark.parametrize("last_on", [(), (0,)])
+def test_without_those_options_a_layer_that_was_left_unsynced_is_not_put_down_to_them(last_on):
+    assert [found.id for found in judge(used_earlier(last_on).job).findings] == ["last-backward-unsynced"]
+
+
 def test_shards_add_up_to_the_whole():
     assert tuple(sharded().steps[0][1].step.gradients["w"].load()) == WHOLE
     assert judge(sharded().job).verdict == "match"
@@ -146,10 +151,3 @@ def test_the_steps_before_during_and_after_a_ranks_absence_are_judged():
 def test_a_hang_under_join_is_put_down_to_the_option_that_causes_it():
     assert judge(stuck_in_join(skips_unused=True).job).findings[0].id == "join-skip-unused"
     assert judge(stuck_in_join().job).findings[0].id != "join-skip-unused"
-
-
-@pytest.mark.parametrize(("peers", "bugs"), [((0, 1), ["unsharded-data"]), ((0,), []), ((), [])])
-def test_under_an_unknown_strategy_only_peers_need_samples_of_their_own(peers, bugs):
-    unknown = Sharded(("w",), copy=(), peers=peers)
-    judged = judge(run(lambda rank: [unknown, backward(rank, own=MEAN), step(sharded=True)], wrap=None).job)
-    assert ([found.id for found in judged.findings], judged.verdict) == (bugs, "mismatch" if bugs else "inconclusive")
