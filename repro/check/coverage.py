@@ -141,6 +141,8 @@ def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
         yield Limit(f"{some(inner)}, which an inner loop trains")
     if private := sorted(evidence.private.difference(inner)):
         yield Gap(f"{some(private)}, which only some ranks train", Doubt.TRAINED_ON_SOME_RANKS)
+    if any(window.began.pieces for window in evidence.steps[0]):
+        yield Limit("frozen weights in flat shards, and which layers a parameter group's settings reach within them")
     if frozen := sorted({name for wrap in evidence.of(Wrapped) for name in wrap.ignored} - trained.keys()):
         yield Limit(f"{some(frozen)}, which are not trained, and which DDP was told to ignore")
 

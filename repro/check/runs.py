@@ -14,6 +14,7 @@ from .evidence import Evidence, arrange
 from .finding import Check, Judgement
 from .invariants.global_batch import has_a_loader
 from .invariants.only_the_sum import is_in_question
+from .invariants.whole_model import is_cut
 from .judge import judge
 from .measurements import redeal, trials
 from .probes import variables
@@ -50,14 +51,19 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
         say("running the ranks on made-up gradients")
         shifts = " ".join(map(str, trials.shifts(evidence)))
         watched = dataclasses.replace(watched, trial=launch(trials.steps_for(evidence), {variables.TRIAL: shifts}))
+    references = {}
     if in_question or trials.clips_by_the_script(evidence):
+        references["alone"] = "on made-up gradients", {variables.TRIAL: ""}
+    if is_cut(evidence):
+        references["uncut"] = "with the whole model", {}
+    for field, (how, told) in references.items():
         if watched.sandboxes > 1:
             return dataclasses.replace(watched, why_not_alone="the job runs on several nodes")
-        say("running one process on made-up gradients, as a reference")
-        alone = launch(trials.steps_for(evidence, rounds=1), {variables.TRIAL: variables.ALONE})
-        errors = [*alone.errors, *(rank.error for rank in alone.ranks if rank.error)]
-        why = f"alone, the script fails with {errors[0].type}" if errors else ""
-        watched = dataclasses.replace(watched, alone=alone, why_not_alone=why)
+        say(f"running one process {how}, as a reference")
+        alone = launch(trials.steps_for(evidence, rounds=1), {variables.ALONE: "1", **told})
+        watched = dataclasses.replace(watched, **{field: alone})  # type: ignore[arg-type]
+        for error in [*alone.errors, *(rank.error for rank in alone.ranks if rank.error)]:
+            return dataclasses.replace(watched, why_not_alone=f"alone, the script fails with {error.type}")
     return watched
 
 

@@ -65,6 +65,7 @@ class WatchedJob:
     redealt: WatchedJob | None = None  # one that deals a batch again, if this one ended before it could
     trial: WatchedJob | None = None  # the ranks on made-up gradients
     alone: WatchedJob | None = None  # one process on the same
+    uncut: WatchedJob | None = None  # one process on its own samples
     why_not_alone: str = ""
 
     @property

@@ -28,7 +28,7 @@ from ..causes.unused import moved_by_zeros
 from ..evidence import Evidence, derived
 from ..finding import Doubt, Finding, Gap, Verified
 from ..measurements.agreement import agreement
-from ..measurements.fits import FittedStep, factors_by_shard, fits, odd_factor, replay
+from ..measurements.fits import FittedStep, factors_by_micro_batch, factors_by_shard, fits, odd_factor, replay
 from ..measurements.multipliers import TOLERANCE, counted, is_an_average, mass, near, with_a_loss
 from ..measurements.replay import POOL, When, evenly, factor_of_first_sync
 from ..measurements.replicas import peers, replicas
@@ -75,6 +75,23 @@ def _scaled_apart(evidence: Evidence, step: FittedStep) -> Finding | Gap | None:
     return cause.behind(replayed.against(replayed.total(When.AT_THE_STEP), evenly), summary)
 
 
+def _scaled_between_micro_batches(evidence: Evidence, step: FittedStep) -> Cause | None:
+    """A script may keep a running mean. Then each loss makes up for what is done to its gradient later."""
+    factors, losses = factors_by_micro_batch(replay(evidence, step), step), with_a_loss(step.fed)
+    if not factors or not losses or len(losses[0].leading_multipliers) != len(factors):
+        return None
+    weights = [factor * multiplier for factor, multiplier in zip(factors, losses[0].leading_multipliers)]
+    if min(factors) > (1 - TOLERANCE) * max(factors) or min(weights) > (1 - TOLERANCE) * max(weights):
+        return None
+    detail = (
+        f"steps on a sum in which the first micro-batch weighs {weights[0] / weights[-1]:.2g} times as much as the last"
+    )
+    advice = "Reset and scale gradients once for each step, and not between its micro-batches."
+    if replicas(evidence).pipeline:
+        advice += " A pipeline's schedule scales them at each of its own steps, unless it has scale_grads=False."
+    return Cause(gradient_is_not_the_mean.BUG, detail, step.windows[0].began.location, advice)
+
+
 def _script_may_have_meant_it(evidence: Evidence, step: FittedStep) -> bool:
     """Whether code of the script's had a hand in the gradient before it was synced, or did the syncing."""
     if len(evidence.of(GradientHooked)) + len(evidence.of(CommHookRegistered)):
@@ -101,6 +118,7 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
     )
     if not cause and first_sync and _is_a_count_of_ranks(evidence, first_sync):
         cause = wrong_mean.summing_hook(evidence, first_sync)
+    cause = cause or _scaled_between_micro_batches(evidence, step)
     apart = None if cause else _scaled_apart(evidence, step)
     if cause or apart:
         yield apart or cause.behind(seen)  # type: ignore[union-attr]
@@ -114,9 +132,9 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
             f"the optimizer gets another gradient than the mean of the ranks' own from optimizer step {measure.step} "
             f"(relative difference {measure.error:.2g})"
         )
-        yield Cause(gradient_is_not_the_mean.BUG, "steps on it", step.windows[0].began.location).behind(
-            measure, summary
-        )
+        yield Cause(
+            gradient_is_not_the_mean.BUG, "steps on it, for a reason that is not known", step.windows[0].began.location
+        ).behind(measure, summary)
     yield step.fit.measure
 
 

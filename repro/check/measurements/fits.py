@@ -163,6 +163,21 @@ def factors_by_shard(replayed: Replay) -> tuple[float, float] | None:
     return (1 / inverses.max(), 1 / inverses.min()) if unequal else None
 
 
+def factors_by_micro_batch(replayed: Replay, step: FittedStep) -> list[float] | None:
+    """If the step's gradient is made up of its micro-batches', each times a number of its own."""
+    count = len(step.fed[0].backwards)
+    if count < 2 or any(
+        window.micro_batches != window.backwards or len(window.backwards) != count for window in step.fed
+    ):
+        return None
+    parts = []
+    for same in zip(*(window.backwards for window in step.fed)):
+        parts.append(replayed.add_up(lambda _, backward, same=same: float(backward in same))[0])  # type: ignore[misc]
+    matrix = numpy.stack(parts, 1)
+    factors = numpy.linalg.lstsq(matrix, replayed.unclipped, rcond=None)[0]
+    return factors.tolist() if _multiple(matrix @ factors, replayed.unclipped, _loose(replayed)) else None
+
+
 def odd_factor(replayed: Replay) -> tuple[tuple[str, ...], float, Measure] | None:
     """If each parameter has the mean times one of two factors: those with the rarer, and its ratio to the other."""
     columns, given, mean = replayed.columns, replayed.total(When.AT_THE_STEP), replayed.add_up(evenly)[0]

@@ -21,7 +21,7 @@ from ..evidence import Evidence, derived
 from ..windows import Window
 
 _FIRST_STEPS = 3  # a gradient may be zero at the first, as that of LoRA's first matrix is
-_SEQUENCE = 3  # dimensions of activations that have one: samples, positions and features
+SEQUENCE = 3  # dimensions of activations that have one: samples, positions and features
 _SHARD = "\0"  # parts a name from the number of its shard, in a label
 
 # Ranks are given by their positions among the evidence's traces.
@@ -250,7 +250,7 @@ def replicas(evidence: Evidence) -> Replicas:
     cut_layers = any(each.peer is None and "all_to_all" not in each.collective for each in exchanges)
     merged = same_samples if any(labels) and (cut_layers or not exchanges) else []
     models = _grouped(count, [*_keys_of(chains or ()), *merged])
-    cut_samples = any(each.dimensions >= _SEQUENCE or each.peer is not None for each in exchanges)
+    cut_samples = any(each.dimensions >= SEQUENCE or each.peer is not None for each in exchanges)
     cut_samples |= len({start.inputs for start in starts}) > len({start.batches for start in starts})
     differ = len({start.own for start in starts}) == count  # or they only repeat each other's work
     readers = _grouped(count, [*_keys_of(models), *(same_samples if cut_samples and differ else ())])

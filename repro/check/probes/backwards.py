@@ -30,7 +30,7 @@ from .updates import Updates
 # More than any accumulation in use. A script that gets there will never step, and would fill the disk.
 MOST_BACKWARDS_A_STEP = 2048
 _STEPS_WITHOUT_THE_SYNC = 3  # each costs a second backward, and shared memory shows at once
-_FRAMEWORKS = ("lightning", "lightning_fabric", "transformers", "accelerate")
+_FRAMEWORKS = ("lightning", "lightning_fabric", "transformers", "accelerate", "deepspeed")
 _CALLERS = {
     ("lightning", "manual_backward"): Caller.LIGHTNING_MANUAL_BACKWARD,
     ("lightning", "training_step"): Caller.LIGHTNING_TRAINING_STEP,

@@ -118,6 +118,10 @@ class Collectives:
         for name in filter(vars(sys.modules[_FUNCTIONAL]).__contains__, _FUNCTIONAL_NAMES):
             patches.around(sys.modules[_FUNCTIONAL], name, functools.partial(self._functional, name))
 
+    @property
+    def cuts_the_forward(self) -> bool:
+        return any(isinstance(event, Exchanged) for event in self._told)
+
     def backward_ended(self) -> None:
         self.used, self.sums = {}, []
 

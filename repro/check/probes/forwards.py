@@ -20,6 +20,7 @@ from ...record.recorder import Patches
 from ...record.strategies import fsdp2
 from . import flow, places
 from .compiling import Compiling
+from .first_step import FirstStepProbe
 from .journal import RankJournal
 from .loaders import Loaders
 from .modes import ModeWatch
@@ -77,7 +78,7 @@ class Forwards:
         self.wrappers: weakref.WeakKeyDictionary[Any, Wrapper] = weakref.WeakKeyDictionary()
         self.in_backward = False
         self._recomputing, self._compiling = Recomputing(journal), Compiling(journal)
-        self._modes = ModeWatch()
+        self._modes, self.first_step = ModeWatch(), FirstStepProbe()
         self._thread = threading.local()
         self._inputs: list[ModuleInput] = []
         self._first_layer: ModuleInput | None = None
@@ -109,6 +110,7 @@ class Forwards:
     def take_feed(self) -> Feed:
         self._recomputing.expire()
         self._compiling.backward_begins()
+        self.first_step.backward_begins()
         feed = Feed(tuple(self._inputs), self._first_layer, self._loaders.latest, self._modes.take())
         self._inputs, self._first_layer = [], None
         self._traced = _TRACED_CALLS
@@ -196,6 +198,7 @@ class Forwards:
             output = original(module, *args, **kwargs)
         finally:
             self._thread.depth = depth
+        self.first_step.layer_ran(output)
         if self._starved:
             with self._journal.watching("layers without a gradient"):
                 self._follow_output(module, output)
@@ -223,6 +226,7 @@ class Forwards:
             self._traced += 1
             self._trace_lines(self._traced <= _TRACED_CALLS)
             tensors = list(tensors_in(arguments, depth=5))
+            self.first_step.model_called(tensors)
             if len(self._inputs) < _MOST_INPUTS:
                 self._inputs.append(ModuleInput(_digest(tensors), _rows(tensors), places.here()))
             self._note_bypass(module)

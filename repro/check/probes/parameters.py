@@ -194,7 +194,7 @@ class Parameters:
             version = getattr(sys.modules.get(package), "__version__", None)
             if version:
                 versions[package] = str(version)
-        backend, device = str(dist.get_backend()), parameter.device.type
+        backend, device = str(dist.get_backend()) if dist.is_initialized() else "", parameter.device.type
         self._journal.advance(device=device)
         device = REHEARSAL if device == "cpu" and rehearsal.wanted() else device
         self._journal.write(StackSeen(versions, platform.python_version(), backend, device))

@@ -22,17 +22,17 @@ class CannotWatch(Exception):
     """This torch is not as the watcher expects. That ends the process, and is no fault of the script."""
 
 
-def _watch(journal: RankJournal, trial: str) -> None:
+def _watch(journal: RankJournal) -> None:
     try:
-        if trial:
-            from .trial import Trial
-
-            shifts = None if trial == variables.ALONE else list(map(int, trial.split()))
-            Trial(journal, int(os.environ[STEPS]), shifts).install()
-        else:
+        steps, alone, shifts = int(os.environ[STEPS]), variables.ALONE in os.environ, os.environ.get(variables.TRIAL)
+        if shifts is None:
             from .watcher import Watcher
 
-            Watcher(journal, int(os.environ[STEPS])).install()
+            Watcher(journal, steps, alone).install()
+        else:
+            from .trial import Trial
+
+            Trial(journal, steps, None if alone else list(map(int, shifts.split()))).install()
     except Exception as error:
         version = getattr(sys.modules["torch"], "__version__", "of no version")
         raise CannotWatch(f"check cannot watch torch {version} ({type(error).__name__}: {error})") from error
@@ -40,8 +40,8 @@ def _watch(journal: RankJournal, trial: str) -> None:
 
 def start() -> None:
     folder, ids = os.environ.get(FOLDER, ""), os.environ.get(FIXES, "").split()
-    journal, trial = None, os.environ.get(variables.TRIAL, "")
-    if trial == variables.ALONE:
+    journal = None
+    if variables.ALONE in os.environ:
         variables.make_a_world_of_one()
     if folder:
         from . import sandbox_hooks
@@ -55,7 +55,7 @@ def start() -> None:
         if rehearsal.wanted():
             rehearsal.move_backward_to_a_worker_thread()
         if journal:
-            _watch(journal, trial)
+            _watch(journal)
         if ids:
             from .fixing import Fixing
 

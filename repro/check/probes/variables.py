@@ -3,8 +3,8 @@
 import os
 
 UNCOMPILED = "DDP_REPRO_CHECK_UNCOMPILED"  # the folder of the first launch
-TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the sign of each rank's shift, or ALONE
-ALONE = "alone"
+TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the sign of each rank's shift
+ALONE = "DDP_REPRO_CHECK_ALONE"  # set if the script is to run as one process
 
 
 def make_a_world_of_one() -> None:

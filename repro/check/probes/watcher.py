@@ -14,7 +14,7 @@ from ...core.events.updates import OwnOptimizer, StepBegan
 from ...core.trace import Step
 from ...record import private_names
 from ...record.recorder import Recorder
-from . import framework_warnings, metrics, places, shards
+from . import framework_warnings, metrics, one_process, places, shards
 from .backwards import Backwards
 from .buffers import Buffers
 from .collectives import Collectives
@@ -47,9 +47,9 @@ def _own_rule(optimizer: Any) -> OwnOptimizer | None:
 
 
 class Watcher(Recorder):
-    def __init__(self, journal: RankJournal, steps: int) -> None:
+    def __init__(self, journal: RankJournal, steps: int, alone: bool = False) -> None:
         super().__init__(journal.trace)
-        self._journal, self._limit = journal, steps
+        self._journal, self._limit, self._alone = journal, steps, alone
         self._registry = Parameters(journal, self)
         self._pieces = Pieces(journal, self._registry)
         self._loaders = Loaders(journal)
@@ -73,7 +73,10 @@ class Watcher(Recorder):
         private_names.on_missing(self._journal.missed)
         super().install()
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
-        watch_the_group(self.patches, self._journal, self._joined)
+        if self._alone:
+            one_process.install(self.patches)
+        else:
+            watch_the_group(self.patches, self._journal, self._joined)
         for part in (self._wrapping, self._backwards, self._loaders, self._forwards, self._collectives, self._updates):
             part.install(self.patches)
         self._ties.install(self.patches)
@@ -107,6 +110,8 @@ class Watcher(Recorder):
 
     def _stop_watching(self, optimizer: Any) -> None:
         """The job will be ended anyway, so its further steps can be experiments."""
+        if self._alone:
+            self._journal.park()
         self._loaders.survey()
         finish = functools.partial(self._loaders.finish, optimizer)
         self._redeal = Redeal.start(self._journal, self._loaders.training, self._collectives, finish)
@@ -143,6 +148,9 @@ class Watcher(Recorder):
 
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
+        if self._alone:  # a script need not form a group of one
+            self._journal.join(0, 1)
+            self._joined()
         with self._journal.watching("an optimizer"):
             self._registry.add_optimizer(optimizer)
 
@@ -181,6 +189,10 @@ class Watcher(Recorder):
             self._ties.step_begins(held)
             if not self.trace.steps:
                 shards.record_the_start(self._journal, members)
+                if self._alone or self._collectives.cuts_the_forward:
+                    weights = dict(zip(self._registry.names(held), held))
+                    gradients = {name: self.gradient_of(optimizer, weight) for name, weight in weights.items()}
+                    self._journal.write(self._forwards.first_step.event(weights, gradients))
         began = StepBegan(
             location=places.here(),
             built=self._registry.built_at(optimizer),

@@ -58,3 +58,17 @@ class TrialStep(Event):
     norms: tuple[float, ...]
     limits: tuple[tuple[str | None, float], ...] = ()
     edit: str | None = None
+
+
+@dataclass(frozen=True)
+class FirstStep(Event):
+    """Sums of squares, by parameter. ``inputs`` has the sum and the sum of squares of the model's first input.
+
+    It is ``coarse`` if a layer ran in 16 bits.
+    """
+
+    inputs: tuple[float, float]
+    drew_random_numbers: bool
+    weights: Mapping[str, float]
+    gradients: Mapping[str, float]
+    coarse: bool = False

@@ -10,8 +10,9 @@ from test_strategies import Case
 
 from repro.check.judge import judge
 from repro.core.events.backward import GatherInLoss, GradientHooked
-from repro.core.events.experiments import Deal, LayerOutput, RedealBegan, Redealt, TrialStep
+from repro.core.events.experiments import Deal, FirstStep, LayerOutput, RedealBegan, Redealt, TrialStep
 from repro.core.events.model import WeightsUsed
+from repro.core.events.sharding import Exchanged
 from repro.core.events.updates import Clipped, OwnOptimizer, Summed
 from repro.core.trace import Step
 
@@ -72,6 +73,17 @@ def dealt(across, *events, shuffled=MEAN, squares=1.0, exchanged=False):
     return run(lambda rank: [*events, sound(rank), RedealBegan("one dataset"), steps])
 
 
+def cut(squares_alone, inputs_alone=(3.0, 5.0)):
+    """Each rank has one half of every sequence."""
+
+    def part(rank):
+        first = FirstStep((1.0 + rank, 1.0 + 3 * rank), False, {"w": 3.0}, {"w": 5.0})
+        return [Exchanged("all_gather", dimensions=3), backward(rank), first, step()]
+
+    whole = FirstStep(inputs_alone, False, {"w": 3.0}, {"w": squares_alone})
+    return run(part, uncut=run(lambda rank: [backward(rank), whole, step()], ends=ALONE).job)
+
+
 def used(weights, **how):
     return run(lambda rank: [sound(rank), WeightsUsed("train.py:evaluate", w(weights[rank]), **how)])
 
@@ -92,6 +104,8 @@ CASES = [
     Case(BATCH, "finding loss-depends-on-split", dealt(ONES, squares=2.0, exchanged=True), dealt(MEAN, squares=2.0)),
     Case(BATCH, "warning loss-depends-on-split", dealt(ONES), dealt(ONES, GATHER, shuffled=OWN[1])),
     Case(BATCH, "warning loss-depends-on-split", dealt(ONES, GATHER, squares=2.0), run()),
+    Case("whole_model_gives_the_same", "finding cut-changes-the-gradient", cut(5.5), cut(5.0)),
+    Case("whole_model_gives_the_same", "other samples", cut(5.5, inputs_alone=(1.0, 1.0)), run()),
     Case(AFTER, "finding rank-local-update", used((STEPPED, ONES)), used((ONES, ONES))),
     Case(AFTER, "finding rank-local-update", used(OWN, at_the_end=True), used((ONES, ONES), at_the_end=True)),
     Case(AFTER, "warning rank-local-update", used((STEPPED, ONES), at_the_end=True), run()),

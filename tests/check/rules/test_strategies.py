@@ -88,7 +88,7 @@ HOOK = (CommHookRegistered(None),)
 DELAYED = dataclasses.replace(WRAP, delayed=("w",), ignored=("w",))
 JOIN = "steps_after_a_rank_ran_out"
 CASES = [
-    Case("optimizers_get_the_mean", "shard-local-scale", sharded(factors=(0.5, 0.25)), sharded(factors=(0.5, 0.5))),
+    Case("optimizers_get_the_mean", "shard-local-scale", sharded(factors=(0.5, 0.25)), sharded(factors=(0.3, 0.3))),
     Case("shards_step_alike", "rank-local-learning-rate", sharded(rates=(0.1, 0.2)), sharded()),
     Case("shards_step_alike", "last-backward-unsynced", sharded(events=[SteppedEarly(("w",), False)]), sharded()),
     Case("shards_step_alike", "hsdp-skipped-unit", sharded(events=[SteppedEarly(("b",), True)]), sharded()),

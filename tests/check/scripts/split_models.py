@@ -56,6 +56,8 @@ def pipeline():
     optimizer = torch.optim.SGD(part.parameters(), lr=0.1)
     for x, y in batches(world // 2, mesh["dp"].get_local_rank()):
         schedule.step(target=y) if last else schedule.step(x)
+        if fault == "scaled_again":
+            schedule.step(target=x) if last else schedule.step(y)
         if fault != "tie_unsynced":
             dist.all_reduce(tied.weight.grad.to_local() if world > 2 else tied.weight.grad, group=group)
         if fault == "stage_clip":
@@ -138,7 +140,8 @@ def context_parallel():
     model = DDP(Attending())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for x, y in batches():
-        loss_of(model(x.chunk(world, 1)[rank]), y.chunk(world, 1)[rank]).backward()
+        x, y = x.chunk(world, 1)[rank], y.chunk(world, 1)[rank]
+        loss_of(model(x), x.roll(-1, 1) if fault == "shifted_after_the_cut" else y).backward()
         optimizer.step()
         optimizer.zero_grad()
 

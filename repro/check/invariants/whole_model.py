@@ -1,0 +1,96 @@
+"""Only the global batch counts, where ranks cut layers or sequences between them: one process gets the same gradient.
+
+Such ranks share their samples, so there is nothing to deal again. But for the same reason, one process that runs the
+script as it is has the very samples of the ranks. That shows a forward that is put together wrongly, as with a bias
+that every rank adds, or labels that are shifted within each part of a sequence.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...catalogue.entries import (
+    cut_changes_the_gradient,
+    gradient_norm_overcounted,
+    unequal_sample_weights,
+    update_depends_on_ranks,
+)
+from ...core.events.experiments import FirstStep
+from ...core.events.sharding import Exchanged, Sharded
+from ..evidence import Evidence, arrange
+from ..finding import Finding, Limit, Verified
+from ..measurements.agreement import agreement
+from ..measurements.multipliers import is_an_average, near
+from ..measurements.replay import COARSE_BOUND
+from ..measurements.replicas import SEQUENCE, replicas
+from ..rule import Found, Needs, Topic, rule
+from .mean import verdict_on_the_mean
+
+_MORE_EXACT = (gradient_norm_overcounted.BUG, unequal_sample_weights.BUG, update_depends_on_ranks.BUG)
+_SAME = 1e-9  # sums of the same numbers in float64, in another order
+_BOUND = 2e-3  # a cut layer adds in another order, and TF32 keeps ten bits
+
+
+def is_cut(evidence: Evidence) -> bool:
+    """The stages of a pipeline cannot run as one process, and flat shards have no sums by name."""
+    grouped = replicas(evidence)
+    sequences = any(each.dimensions >= SEQUENCE for each in evidence.of(Exchanged))
+    sharded = bool(evidence.of(Sharded)) or bool(evidence.steps[0][0].began.pieces)
+    return (len(grouped.readers) == 1 or sequences) and not grouped.pipeline and not sharded
+
+
+def _totals(evidence: Evidence) -> FirstStep:
+    """Of all ranks, with each copy once."""
+    firsts, grouped = evidence.of(FirstStep), replicas(evidence)
+    weights, gradients, counted = defaultdict[str, float](float), defaultdict[str, float](float), set()
+    for position, first in enumerate(firsts):
+        for name, squares in first.weights.items():
+            if grouped.label(position, name) not in counted:
+                counted.add(grouped.label(position, name))
+                weights[name] += squares
+                gradients[name] += first.gradients.get(name, 0.0)
+    total, squares = map(sum, zip(*{first.inputs for first in firsts}))
+    return FirstStep((total, squares), any(first.drew_random_numbers for first in firsts), weights, gradients)
+
+
+def _why_not_comparable(evidence: Evidence, alone: Evidence | None) -> str:
+    if not alone or not alone.steps or not alone.of(FirstStep) or not evidence.of(FirstStep):
+        return evidence.job.why_not_alone or "the script does not take a step alone"
+    ours, theirs = _totals(evidence), _totals(alone)
+    if ours.drew_random_numbers or theirs.drew_random_numbers:
+        return "its forward draws random numbers, as dropout does"
+    same_samples = all(math.isclose(a, b, rel_tol=_SAME, abs_tol=_SAME) for a, b in zip(ours.inputs, theirs.inputs))
+    if not same_samples or len(evidence.steps[0][0].backwards) != len(alone.steps[0][0].backwards):
+        return "alone, it has other samples"
+    weights = [sum(each.weights.values()) for each in (ours, theirs)]
+    return "" if math.isclose(*weights, rel_tol=_SAME) else "alone, it starts from other weights"
+
+
+@rule(Topic.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK, superseded_by=_MORE_EXACT)
+def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
+    if not is_cut(evidence) or agreement(evidence).divergence or verdict_on_the_mean(evidence):
+        return
+    alone = arrange(evidence.job.uncut) if evidence.job.uncut else None
+    if (why := _why_not_comparable(evidence, alone)) or not alone:
+        yield Limit(f"whether the ranks' parts make up the whole model's forward, which takes one process: {why}")
+        return
+    ours, theirs, first = _totals(evidence).gradients, _totals(alone).gradients, evidence.steps[0][0]
+    if ours.keys() != theirs.keys():
+        ours, theirs = {"": sum(ours.values())}, {"": sum(theirs.values())}
+    whole = math.sqrt(sum(theirs.values()))
+    ratio = math.sqrt(sum(ours.values())) / whole if whole else 1.0
+    meant = near(ratio * evidence.world, 1) and not is_an_average(evidence.steps[0])  # the mean of the ranks' sums
+    errors = {name: abs(math.sqrt(ours[name]) / (ratio if meant else 1) - math.sqrt(theirs[name])) for name in ours}
+    error, coarse = math.hypot(*errors.values()) / whole if whole else 0.0, first.began.coarse
+    bound = COARSE_BOUND if coarse or any(each.coarse for each in evidence.of(FirstStep)) else _BOUND
+    if error <= bound:
+        yield Verified("the first gradient has the norms that one process gets from the whole model", error, bound)
+        return
+    summary = (
+        f"the first gradient differs from that of one process on the same samples and weights (by {error:.2g} or more)"
+    )
+    names = tuple(filter(None, sorted(errors, key=errors.__getitem__, reverse=True)))
+    line = first.backwards[0].loss_location if first.backwards else None
+    yield Finding(cut_changes_the_gradient.BUG, summary, "has a loss that changes with the cut", line, 1, names)

@@ -1,0 +1,55 @@
+"""Records the first step in sums that do not depend on how the model or its samples are cut between the ranks."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import torch
+
+from ...core.events.experiments import FirstStep
+from .sketch import flattened, is_coarse
+from .tensors import local
+
+_AT_ONCE = 1 << 20  # elements: 8 MB in float64
+
+
+def _sums(tensor: Any) -> tuple[float, float]:
+    """Of the elements, and of their squares."""
+    total = squares = 0.0
+    for chunk in flattened(local(tensor)).split(_AT_ONCE):
+        values = chunk.double()
+        total, squares = total + float(values.sum()), squares + float(values @ values)
+    return total, squares
+
+
+def _random_state() -> list[Any]:
+    return [torch.get_rng_state().tolist(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
+
+
+class FirstStepProbe:
+    def __init__(self) -> None:
+        self._inputs: tuple[float, float] | None = None
+        self._state: list[Any] = []
+        self._drew: bool | None = None
+        self._coarse = False
+
+    def model_called(self, inputs: list[Any]) -> None:
+        if self._inputs is None and inputs:
+            self._inputs, self._state = _sums(inputs[0]), _random_state()
+
+    def layer_ran(self, output: Any) -> None:
+        if self._drew is None and isinstance(output, torch.Tensor) and output.is_floating_point():
+            self._coarse |= is_coarse(output)
+
+    def backward_begins(self) -> None:
+        if self._drew is None:
+            self._drew = self._state != _random_state()
+
+    def event(self, weights: Mapping[str, Any], gradients: Mapping[str, Any]) -> FirstStep:
+        return FirstStep(
+            inputs=self._inputs or (0.0, 0.0),
+            drew_random_numbers=bool(self._drew),
+            weights={name: _sums(weight)[1] for name, weight in weights.items()},
+            gradients={name: _sums(gradient)[1] for name, gradient in gradients.items() if gradient is not None},
+            coarse=self._coarse,
+        )
