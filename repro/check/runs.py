@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -47,10 +48,11 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
         say("running again, to deal one batch to the ranks in several ways")
         watched = dataclasses.replace(watched, redealt=launch(trials.steps_for(evidence, rounds=1), {}))
     in_question = is_in_question(evidence)
-    if in_question:
+    if in_question or trials.on_flat_shards(evidence):
         say("running the ranks on made-up gradients")
-        shifts = " ".join(map(str, trials.shifts(evidence)))
-        watched = dataclasses.replace(watched, trial=launch(trials.steps_for(evidence), {variables.TRIAL: shifts}))
+        plan = trials.plan(evidence)
+        trial = launch(trials.steps_for(evidence, len(plan["rounds"])), {variables.TRIAL: json.dumps(plan)})
+        watched = dataclasses.replace(watched, trial=trial)
     references = {}
     if in_question or trials.clips_by_the_script(evidence):
         references["alone"] = "on made-up gradients", {variables.TRIAL: ""}

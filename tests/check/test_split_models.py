@@ -18,6 +18,7 @@ FAULTS = {
     "tensor_parallel copies_in_the_norm": ("update-depends-on-ranks", "count what several ranks hold alike once"),
     "flat_shards reset_too_often": ("gradient-is-not-the-mean", "first micro-batch weighs"),
     "partitioned_by_hand not_reduced": ("gradient-is-not-the-mean", "relative difference"),
+    "partitioned_by_hand norm_of_a_shard": ("shard-local-update", "not element by element"),
     "normalised mean_of_variances": ("loss-depends-on-split", "NormOverAllRanks"),
     "normalised own_checkpoint": ("rank-local-update", "in an evaluation"),
 }
@@ -41,3 +42,8 @@ def test_a_layer_that_uses_its_ranks_own_batch_is_a_warning_that_names_it(check,
     result = check(*forked, scripts / "split_models.py", "normalised", "local")
     assert (result.verdict, result.warned) == ("match", ["loss-depends-on-split"]), result.text
     assert "calls Whitened" in result.warnings[0]["cause"]
+
+
+def test_a_pipeline_that_adds_up_its_stages_norms_is_no_match(check, forked, scripts):
+    result = check(*forked, scripts / "split_models.py", "pipeline", "norms_added")
+    assert [gap["id"] for gap in result.gaps] == ["gradients-changed"], result.text

@@ -135,7 +135,12 @@ def _split_matters(evidence: Evidence, dealt: Dealt) -> Finding:
         f"the same samples give another gradient when other ranks get them (relative difference {dealt.error:.2g})"
     )
     bug, layer, gathers = loss_depends_on_split.BUG, dealt.layer, evidence.of(GatherInLoss)
-    if layer and layer.exchanged:
+    grouped = replicas(evidence)
+    if layer and layer.exchanged and grouped.split and all(len(ranks) == 1 for ranks in grouped.models):
+        detail = f"calls {layer.kind}, whose parts are on ranks that were given different samples"
+        advice = "Give the ranks of a tensor-parallel group the same batches: shard the data by the data-parallel rank."
+        return Finding(bug, summary, detail, layer.location, advice=advice)
+    if layer and layer.exchanged and not grouped.split:
         detail = f"calls {layer.kind}, whose output depends on the split although it takes values from all ranks"
         advice = (
             "Combine the ranks' sums and counts, not their means or variances, and mind the order of gathered rows."

@@ -7,9 +7,11 @@ it then makes of the sum must also be what one process makes of it. Both take a 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ...catalogue.entries import gradients_not_averaged, shard_local_update, update_depends_on_ranks
+from ...core.events.experiments import MadeUp
+from ...core.events.updates import OwnOptimizer
 from ...core.outcome import Comparison, Measure
 from ..causes import divergence, wrong_mean
 from ..causes.cause import Cause
@@ -20,7 +22,7 @@ from ..measurements.agreement import agreement
 from ..measurements.fits import FittedStep, fits
 from ..measurements.multipliers import counted, is_an_average, near
 from ..measurements.replicas import peers, replicas
-from ..measurements.trials import Taken, change, size
+from ..measurements.trials import Taken, change, of_kind, size
 from ..rule import Found, Needs, Topic, rule
 from .mean import verdict_on_the_mean
 
@@ -36,16 +38,12 @@ def is_in_question(evidence: Evidence) -> bool:
     return bool(trials.edited_step(evidence) or trials.own_update(evidence))
 
 
-def _unshifted(steps: Sequence[Taken]) -> list[Taken]:
-    return [step for step in steps if not step.shifted]
-
-
 def _shift(evidence: Evidence) -> tuple[float, float] | None:
     """What the shift changed, and the noise. ``None`` if some optimizer did not take the steps."""
     reduces, worst = bool(agreement(evidence).reduced_in_the_step), None
     for steps in trials.steps_by_optimizer(evidence.job.trial):
-        plain = [step.updates() if reduces else step.gradients() for step in _unshifted(steps)]
-        shifted = [step.updates() if reduces else step.gradients() for step in steps if step.shifted]
+        plain = [step.updates() if reduces else step.gradients() for step in of_kind(steps, MadeUp.PLAIN)]
+        shifted = [step.updates() if reduces else step.gradients() for step in of_kind(steps, MadeUp.SHIFTED)]
         if not plain or not shifted or not size(plain[0]):
             continue
         noise = change(plain[1], plain[0]) if len(plain) > 1 else math.inf
@@ -92,7 +90,18 @@ def _pairs(evidence: Evidence) -> list[tuple[list[Taken], Taken]]:
     ranks, alone = (trials.steps_by_optimizer(job) for job in (evidence.job.trial, evidence.job.alone))
     if len(ranks) != len(alone):
         return []
-    return [(_unshifted(ours), theirs[0]) for ours, theirs in zip(ranks, alone) if _unshifted(ours)]
+    return [
+        (of_kind(ours, MadeUp.PLAIN), theirs[0]) for ours, theirs in zip(ranks, alone) if of_kind(ours, MadeUp.PLAIN)
+    ]
+
+
+def _spread_of_the_clipped_norm(evidence: Evidence) -> float:
+    """A clip by the true norm leaves its limit. One that adds norms up, or counts copies twice, leaves what varies."""
+    spreads = []
+    for steps, labels in zip(trials.steps_by_optimizer(evidence.job.trial), trials.labels_by_optimizer(evidence)):
+        for plain, uneven in zip(of_kind(steps, MadeUp.PLAIN), of_kind(steps, MadeUp.UNEVEN)):
+            spreads.append(abs(uneven.norm(labels) / plain.norm(labels) - 1) if plain.norm(labels) else math.inf)
+    return max(spreads, default=math.inf)
 
 
 def _gradient_against_one_process(evidence: Evidence, step: FittedStep) -> Found:
@@ -121,6 +130,10 @@ def _gradient_against_one_process(evidence: Evidence, step: FittedStep) -> Found
     if summed := wrong_mean.needless_sum(step.fed):
         text = f"{summed.location or 'the script'} all-reduces a value that is the same on every rank"
         return Gap(f"one process ({why}): {text}", Doubt.GRADIENTS_CHANGED)
+    if not step.fit.edited and (spread := _spread_of_the_clipped_norm(evidence)) <= bound:
+        return Verified(
+            "the script clips by the norm of the whole gradient, whichever shards have most of it", spread, bound
+        )
     if trials.is_sharded(evidence) and (step.fit.edited or any(window.began.sums for window in step.fed)):
         return Gap(f"one process ({why}): the script changes its shards of the gradient", Doubt.GRADIENTS_CHANGED)
     return Limit(f"whether the numbers by which the script scales or clips gradients depend on the world size: {why}")
@@ -151,6 +164,27 @@ def _update_against_one_process(evidence: Evidence, name: str, line: str | None)
     if reduces:
         return Limit(f"whether {name} averages the gradients or adds them up, which takes one process: {why}")
     return Gap(f"what {name} makes of each shard, which takes one process: {why}", Doubt.SHARD_UPDATE_UNPROVEN)
+
+
+def _element_by_element(evidence: Evidence, optimizer: OwnOptimizer) -> Found:
+    """The update of one half of a flat shard must not depend on the gradient of the other."""
+    errors, silent = [], True
+    for steps in trials.steps_by_optimizer(evidence.job.trial):
+        plain = of_kind(steps, MadeUp.PLAIN)
+        for halved in of_kind(steps, MadeUp.HALVED) if len(plain) > 1 and size(plain[0].updates()) else ():
+            wanted = plain[0].second_halves()
+            noise, error = (change(each.second_halves(), wanted) * size(wanted) for each in (plain[1], halved))
+            errors.append(max(0.0, error - _CLEAR_OF_NOISE * noise) / size(plain[0].updates()))
+            silent &= all(end.silent for end in halved.ends)
+    if errors and max(errors) <= _UPDATE_BOUND:
+        return Verified(
+            f"{optimizer.name} works element by element, as flat shards require", max(errors), _UPDATE_BOUND
+        )
+    if not errors or not silent:  # with collectives, it may put the layers together
+        return Limit(f"what {optimizer.name} makes of each flat shard")
+    summary = f"{optimizer.name} takes a flat shard for a whole tensor, so its update depends on the number of ranks"
+    detail = "updates a shard by a rule that is not element by element"
+    return Finding(shard_local_update.BUG, summary, detail, optimizer.location, 1)
 
 
 def _limits_against_one_process(evidence: Evidence) -> Found:
@@ -184,5 +218,5 @@ def one_process_does_the_same(evidence: Evidence) -> Iterator[Found]:
         yield Verified("the optimizer gets the mean of the ranks' gradients, times one factor for all of them")
     if own:
         yield _update_against_one_process(evidence, own.name, own.location)
-    elif (first := evidence.steps[0][0].began).pieces and first.own_optimizer:
-        yield Limit(f"whether {first.own_optimizer.name} works element by element, as flat shards require")
+    if flat := trials.on_flat_shards(evidence):
+        yield _element_by_element(evidence, flat)

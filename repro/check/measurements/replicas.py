@@ -40,7 +40,11 @@ class Replicas:
     models: Groups
     readers: Groups
     labels: tuple[Mapping[str, str], ...]
-    pipeline: bool = False
+    stages: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def pipeline(self) -> bool:
+        return bool(self.stages)
 
     @functools.cached_property
     def split(self) -> bool:
@@ -254,7 +258,7 @@ def replicas(evidence: Evidence) -> Replicas:
     cut_samples |= len({start.inputs for start in starts}) > len({start.batches for start in starts})
     differ = len({start.own for start in starts}) == count  # or they only repeat each other's work
     readers = _grouped(count, [*_keys_of(models), *(same_samples if cut_samples and differ else ())])
-    return Replicas(models, readers, tuple(labels), pipeline=bool(chains))
+    return Replicas(models, readers, tuple(labels), stages)
 
 
 @derived

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from ...core.events.experiments import TrialStep
+from ...core.events.experiments import MadeUp, TrialEnded, TrialStep
 from ...core.events.sharding import Sharded
 from ...core.events.updates import OwnOptimizer
 from ...core.trace import Step
@@ -23,7 +23,6 @@ from .replicas import replicas
 
 # The script's arithmetic comes on top of the sync's rounding.
 _BOUND = 1e-3
-_ROUNDS = 3  # two on the same gradients, to show the noise, and a shifted one
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,17 @@ class Taken:
 
     reports: tuple[TrialStep, ...]
     steps: tuple[Step, ...]
+    ends: tuple[TrialEnded, ...] = ()
 
     @property
-    def shifted(self) -> bool:
-        return self.reports[0].shifted
+    def kind(self) -> MadeUp:
+        return self.reports[0].kind
 
     def gradients(self) -> dict[Any, Any]:
         return _added([{name: held.load() for name, held in step.gradients.items() if held} for step in self.steps])
+
+    def second_halves(self) -> dict[Any, Any]:
+        return _added([{name: held.load() for name, held in end.second_halves.items()} for end in self.ends])
 
     def updates(self, each_once: bool = False) -> dict[Any, Any]:
         """Added up over the ranks. With ``each_once``, copies count once, so that shards add up to the whole."""
@@ -76,13 +79,19 @@ def change(seen: Mapping[Any, Any], wanted: Mapping[Any, Any], times: float = 1.
     return apart and apart / max(size(seen), times * size(wanted))
 
 
+def of_kind(steps: Sequence[Taken], kind: MadeUp) -> list[Taken]:
+    return [step for step in steps if step.kind is kind]
+
+
 def steps_by_optimizer(job: WatchedJob | None) -> list[list[Taken]]:
     """In the order of their first steps. Those that a scaler skipped are left out."""
     traces = [rank.trace for rank in job.ranks] if job else []
     found: dict[tuple[str, ...], list[Taken]] = {}
-    for reports, steps in zip(zip(*(trace.of(TrialStep) for trace in traces)), zip(*(each.steps for each in traces))):
-        if not steps[0].skipped and all(math.isfinite(norm) for report in reports for norm in report.norms):
-            found.setdefault(tuple(steps[0].gradients), []).append(Taken(reports, steps))
+    by_rank = [zip(trace.of(TrialStep), trace.steps, trace.of(TrialEnded)) for trace in traces]
+    for same in zip(*by_rank):
+        step = Taken(*zip(*same))
+        if not step.steps[0].skipped and all(math.isfinite(norm) for each in step.reports for norm in each.norms):
+            found.setdefault(tuple(step.steps[0].gradients), []).append(step)
     return list(found.values())
 
 
@@ -127,6 +136,12 @@ def own_update(evidence: Evidence) -> OwnOptimizer | None:
     return own or (None if sliced else OwnOptimizer("the optimizer", evidence.steps[0][0].began.location))
 
 
+def on_flat_shards(evidence: Evidence) -> OwnOptimizer | None:
+    """An optimizer that is not torch's and holds them. It cannot know where a layer begins, or ends."""
+    began = evidence.steps[0][0].began
+    return began.own_optimizer if began.pieces and began.own_optimizer and began.own_optimizer.flat else None
+
+
 @derived
 def clips_by_the_script(evidence: Evidence) -> bool:
     return any(clip.by_the_script for window in evidence.on_rank(0) for clip in window.clips)
@@ -144,16 +159,22 @@ def can_shift(evidence: Evidence) -> bool:
     return len(held) > 1 and all(labels == held[0] for labels in held)
 
 
-def shifts(evidence: Evidence) -> list[int]:
-    """For each rank. Over the replicas they add up to zero."""
-    grouped = replicas(evidence)
+def plan(evidence: Evidence) -> dict[str, Any]:
+    """For the ranks. Two plain rounds show the noise. Over the replicas, the shifts add up to zero."""
+    grouped, positions = replicas(evidence), range(len(evidence.traces))
     paired = len(grouped.models) // 2 * 2 if can_shift(evidence) else 0
-    models = [grouped.model_of[position] for position in range(len(evidence.traces))]
-    return [(-1) ** model if model < paired else 0 for model in models]
+    rounds = [MadeUp.PLAIN, MadeUp.SHIFTED if paired else MadeUp.PLAIN, MadeUp.PLAIN]
+    if is_sharded(evidence):
+        rounds += [MadeUp.HALVED] * bool(on_flat_shards(evidence)) + [MadeUp.UNEVEN] * bool(edited_step(evidence))
+    return {
+        "rounds": [kind.name for kind in rounds],
+        "shifts": [(-1) ** grouped.model_of[each] * (grouped.model_of[each] < paired) for each in positions],
+        "stages": [grouped.stages.get(each, 0) for each in positions],
+    }
 
 
-def steps_for(evidence: Evidence, rounds: int = _ROUNDS) -> int:
-    """How many optimizer steps a trial takes. It allows for those that a scaler skips at first."""
+def steps_for(evidence: Evidence, rounds: int) -> int:
+    """How many optimizer steps a launch takes. It allows for those that a scaler skips at first."""
     windows = evidence.on_rank(0)
     kinds = len({tuple(window.step.gradients) for window in windows})
     return rounds * kinds + sum(window.step.skipped for window in windows)

@@ -142,7 +142,7 @@ class Collectives:
             return
         in_a_model = self._forwards.in_a_model and torch.is_grad_enabled()
         if in_a_model or any(tensor.grad_fn is not None for tensor in sent) or _enclosing_function()[0]:
-            self.exchanges += not by_dtensor and "all_to_all" not in name
+            self.exchanges += "all_to_all" not in name  # routing may drop tokens on purpose
             self._tell_once(Exchanged(name, max(tensor.dim() for tensor in sent), by_dtensor=by_dtensor))
 
     def _functional(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -24,15 +25,15 @@ class CannotWatch(Exception):
 
 def _watch(journal: RankJournal) -> None:
     try:
-        steps, alone, shifts = int(os.environ[STEPS]), variables.ALONE in os.environ, os.environ.get(variables.TRIAL)
-        if shifts is None:
+        steps, alone, plan = int(os.environ[STEPS]), variables.ALONE in os.environ, os.environ.get(variables.TRIAL)
+        if plan is None:
             from .watcher import Watcher
 
             Watcher(journal, steps, alone).install()
         else:
             from .trial import Trial
 
-            Trial(journal, steps, None if alone else list(map(int, shifts.split()))).install()
+            Trial(journal, steps, json.loads(plan or "null")).install()
     except Exception as error:
         version = getattr(sys.modules["torch"], "__version__", "of no version")
         raise CannotWatch(f"check cannot watch torch {version} ({type(error).__name__}: {error})") from error

@@ -1,8 +1,8 @@
 """A further launch in which every backward gives made-up gradients, to see what the script does with them.
 
 The gradients and the weights are patterns that depend only on a tensor's shape. So nothing of the first launch needs
-to be saved, the script's batches and seeds do not matter, and all steps start alike. One of the steps is *shifted*: an
-amount is added to one replica's gradients and taken from another's, which leaves their sum as it was.
+to be saved, the script's batches and seeds do not matter, and all steps start alike. ``MadeUp`` lists the ways in which
+one round differs from the plain ones.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ import contextlib
 import copy
 import functools
 import math
+import random
 from typing import Any, Callable, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
 
-from ...core.events.experiments import TrialStep
+from ...core.events.experiments import MadeUp, TrialEnded, TrialStep
 from ...core.trace import Step
 from ...record.recorder import Recorder, scaler_class
 from . import one_process, places
@@ -28,14 +29,16 @@ from .wrapping import watch_the_group
 
 _GRADIENT_SIZE = 4.0  # of an element: beyond the limit of any clip in use, and far from the end of float16
 _WEIGHT_SIZE = 0.02  # a usual one, with which the forward stays finite
-_GRADIENT, _SHIFT, _WEIGHT = range(3)  # seeds
+_GRADIENT, _SHIFT, _WEIGHT, _UNEVEN = range(4)  # seeds
+_RAMPS = {_GRADIENT: (0.25, 1.75), _UNEVEN: (4.0, 0.0)}  # along the rows, so that shards have unequal norms
+_COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "all_to_all_single", "broadcast", "gather")
 
 
 def _pattern(like: Any, seed: int, size: float) -> Any:
     """Made whole and then cut as ``like`` is, so that one process gets the same."""
     whole = torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), device="cpu") * size
-    if seed == _GRADIENT and like.dim():  # then a shard's norm differs from its share of the whole's
-        whole *= torch.linspace(0.25, 1.75, len(whole), device="cpu").view(-1, *[1] * (like.dim() - 1))
+    if seed in _RAMPS and like.dim():
+        whole *= torch.linspace(*_RAMPS[seed], len(whole), device="cpu").view(-1, *[1] * (like.dim() - 1))
     whole = whole.to(like.device, like.dtype)
     if not hasattr(like, "placements"):
         return whole
@@ -50,17 +53,17 @@ def _numbers(held: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Trial(Recorder):
-    """``shifts`` has each rank's sign. Without them, the script runs as one process."""
+    """``plan`` has the kind of each round, and each rank's sign of the shift and stage. One process has none."""
 
-    def __init__(self, journal: RankJournal, steps: int, shifts: list[int] | None) -> None:
+    def __init__(self, journal: RankJournal, steps: int, plan: Mapping[str, Any] | None) -> None:
         super().__init__(journal.trace)
-        self._journal, self._limit, self._shifts = journal, steps, shifts
+        self._journal, self._limit, self._plan = journal, steps, plan or {}
         self._built: list[Any] = []
         self._starts: dict[int, tuple[Any, ...]] = {}  # by the id of the optimizer
         self._first: tuple[str, ...] | None = None  # what the first step trained
         self._rounds = self._backwards = self._depth = 0
         self._fed: set[int] = set()
-        self._shifted = False
+        self._kind, self._silent = MadeUp.PLAIN, True
         self._scale = 1.0
         self._limits: list[tuple[str | None, float]] = []
         self._edit: str | None = None
@@ -71,7 +74,9 @@ class Trial(Recorder):
         patch_clipping(self.patches, self._clip)
         if scaler_class():
             self.patches.around(scaler_class(), "scale", self._scaled)
-        if self._shifts:
+        for name in filter(vars(dist).__contains__, _COLLECTIVES):
+            self.patches.around(dist, name, self._communicate)
+        if self._plan:
             watch_the_group(self.patches, self._journal, self._joined)
         else:
             one_process.install(self.patches)
@@ -90,7 +95,7 @@ class Trial(Recorder):
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
         self._built.append(optimizer)
-        if not self._shifts:  # a script need not form a group of one
+        if not self._plan:  # a script need not form a group of one
             self._journal.join(0, 1)
             self._joined()
 
@@ -110,7 +115,9 @@ class Trial(Recorder):
             return original(tensors, *args, **kwargs)
         if not self._depth:
             self._backwards += 1
-            self._shifted, self._edit = self._rounds == 1 and bool(self._shifts), None
+            kinds = self._plan.get("rounds", ())
+            self._kind = MadeUp[kinds[self._rounds]] if self._rounds < len(kinds) else MadeUp.PLAIN
+            self._edit = None
             self._journal.advance()
         with contextlib.ExitStack() as hooks:
             for leaf in leaves_behind(tensors_in(tensors)):
@@ -127,9 +134,13 @@ class Trial(Recorder):
         if gradient is None or local(gradient).is_sparse or id(leaf) in self._fed:
             return None if gradient is None else gradient * 0
         self._fed.add(id(leaf))
-        made_up = _pattern(gradient, _GRADIENT, _GRADIENT_SIZE * self._scale)
-        if self._shifted and self._shifts:
-            made_up = made_up + _pattern(gradient, _SHIFT, _GRADIENT_SIZE * self._scale) * self._shifts[dist.get_rank()]
+        size = _GRADIENT_SIZE * self._scale
+        if self._kind is MadeUp.UNEVEN:  # copies have one shape, and so stay alike
+            size *= random.Random(str(gradient.shape)).uniform(0.2, 5) * (1 + self._plan["stages"][dist.get_rank()])
+            return _pattern(gradient, _UNEVEN, size)
+        made_up = _pattern(gradient, _GRADIENT, size)
+        if self._kind is MadeUp.SHIFTED:
+            return made_up + _pattern(gradient, _SHIFT, size) * self._plan["shifts"][dist.get_rank()]
         return made_up
 
     @staticmethod
@@ -148,6 +159,10 @@ class Trial(Recorder):
         return original(*args, **kwargs)
 
     # The step
+
+    def _communicate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._silent &= not self._stepping
+        return original(*args, **kwargs)
 
     def _rewind(self, optimizer: Any) -> None:
         """To where it was before its first step, at its full learning rate."""
@@ -177,11 +192,16 @@ class Trial(Recorder):
         if not step.skipped and all(map(math.isfinite, norms)):
             self._first = self._first or tuple(step.gradients)
             self._rounds += self._first == tuple(step.gradients)
-        self._journal.write(TrialStep(self._shifted, self._backwards, norms, tuple(self._limits), self._edit))
+        self._journal.write(TrialStep(self._kind, self._backwards, norms, tuple(self._limits), self._edit))
         self._backwards, self._fed, self._limits = 0, set(), []
+        for gradient in [tensor.grad for tensor in held if tensor.grad is not None] * (self._kind is MadeUp.HALVED):
+            local(gradient).view(-1)[: local(gradient).numel() // 2] = 0
         return step
 
     def stepped(self, optimizer: Any, step: Step) -> None:
+        flats = zip(step.gradients, (local(tensor).detach().reshape(-1) for tensor in held_by(optimizer)))
+        halves = self.store_all((name, flat[len(flat) // 2 :]) for name, flat in flats)
+        self._journal.write(TrialEnded(halves, self._silent))
         self._journal.advance(steps=self.trace.steps)
         if self.trace.steps >= self._limit:
             self._journal.park()

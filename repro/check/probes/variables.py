@@ -3,7 +3,7 @@
 import os
 
 UNCOMPILED = "DDP_REPRO_CHECK_UNCOMPILED"  # the folder of the first launch
-TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the sign of each rank's shift
+TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the plan of a launch on made-up gradients, as JSON
 ALONE = "DDP_REPRO_CHECK_ALONE"  # set if the script is to run as one process
 
 

@@ -37,13 +37,14 @@ STEPS_ALONE_PER_STEP = 10
 _FOLLOWED_STEPS = 6
 
 
-def _own_rule(optimizer: Any) -> OwnOptimizer | None:
+def _own_rule(optimizer: Any, held: list[Any]) -> OwnOptimizer | None:
     """torch's own optimizers call no collective, and treat a DTensor as the whole that it stands for."""
     kind = type(optimizer)
     if kind.__module__.startswith("torch.optim."):
         return None
     code = getattr(inspect.unwrap(kind.step), "__code__", None)
-    return OwnOptimizer(kind.__name__, code and places.choose([(code.co_filename, code.co_firstlineno)]))
+    line = code and places.choose([(code.co_filename, code.co_firstlineno)])
+    return OwnOptimizer(kind.__name__, line, flat=all(tensor.dim() == 1 for tensor in held))
 
 
 class Watcher(Recorder):
@@ -200,7 +201,7 @@ class Watcher(Recorder):
             coarse=coarse,
             pieces=self._registry.names(filter(self._pieces.is_piece, held)),
             by_value=by_value,
-            own_optimizer=_own_rule(optimizer),
+            own_optimizer=_own_rule(optimizer, held),
             in_backward=self._forwards.in_backward,
             collectives=self._collectives.used,
             sums=tuple(self._collectives.sums),

@@ -46,6 +46,26 @@ class Redealt(Event):
     coarse: bool = False
 
 
+class MadeUp(Enum):
+    """The gradients of a round of a trial."""
+
+    PLAIN = auto()
+    SHIFTED = auto()  # an amount is added to one replica's and taken from another's
+    UNEVEN = auto()  # other layers, shards and stages have most of the norm
+    HALVED = auto()  # the first half of each tensor's is zero when the optimizer steps
+
+
+@dataclass(frozen=True)
+class TrialEnded(Event):
+    """After each ``Step`` on made-up gradients: the second half of each tensor's weights.
+
+    The step was ``silent`` if it called no collective.
+    """
+
+    second_halves: Mapping[str, Stored]
+    silent: bool = True
+
+
 @dataclass(frozen=True)
 class TrialStep(Event):
     """Comes before each ``Step`` on made-up gradients. ``norms`` are exact, and in the order of the step's gradients.
@@ -53,7 +73,7 @@ class TrialStep(Event):
     ``limits`` are the lines and limits of torch's clips. ``edit`` is the script's last line that scaled a tensor.
     """
 
-    shifted: bool
+    kind: MadeUp
     backwards: int
     norms: tuple[float, ...]
     limits: tuple[tuple[str | None, float], ...] = ()

@@ -19,10 +19,11 @@ class Summed:
 
 @dataclass(frozen=True)
 class OwnOptimizer:
-    """A class that is not torch's, and the line of its ``step``."""
+    """A class that is not torch's, and the line of its ``step``. It may hold only ``flat`` tensors."""
 
     name: str
     location: str | None
+    flat: bool = False
 
 
 @dataclass(frozen=True)

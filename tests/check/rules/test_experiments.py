@@ -10,7 +10,16 @@ from test_strategies import Case
 
 from repro.check.judge import judge
 from repro.core.events.backward import GatherInLoss, GradientHooked
-from repro.core.events.experiments import Deal, FirstStep, LayerOutput, RedealBegan, Redealt, TrialStep
+from repro.core.events.experiments import (
+    Deal,
+    FirstStep,
+    LayerOutput,
+    MadeUp,
+    RedealBegan,
+    Redealt,
+    TrialEnded,
+    TrialStep,
+)
 from repro.core.events.model import WeightsUsed
 from repro.core.events.sharding import Exchanged
 from repro.core.events.updates import Clipped, OwnOptimizer, Summed
@@ -27,12 +36,12 @@ def times(factor, values=MEAN):
     return tuple(factor * value for value in values)
 
 
-def made_up(gradient, shifted=False, after=STEPPED, limits=()):
-    return [TrialStep(shifted, 1, (math.hypot(*gradient),), limits), Step(w(gradient), w(ONES), w(after))]
+def made_up(gradient, kind=MadeUp.PLAIN, after=STEPPED, limits=()):
+    return [TrialStep(kind, 1, (math.hypot(*gradient),), limits), Step(w(gradient), w(ONES), w(after)), TrialEnded({})]
 
 
 def trial(plain, shifted=None, again=None, after_shift=STEPPED):
-    steps = [made_up(plain), made_up(shifted or plain, True, after_shift), made_up(again or plain)]
+    steps = [made_up(plain), made_up(shifted or plain, MadeUp.SHIFTED, after_shift), made_up(again or plain)]
     return run(lambda rank: steps).job
 
 

@@ -62,6 +62,11 @@ def pipeline():
             dist.all_reduce(tied.weight.grad.to_local() if world > 2 else tied.weight.grad, group=group)
         if fault == "stage_clip":
             nn.utils.clip_grad_norm_(part.parameters(), 0.05)
+        elif world == 2:
+            own = [p.grad for p in part.parameters() if p is not tied.weight or not last]
+            squared = sum(gradient.square().sum() for gradient in own) ** (0.5 if fault == "norms_added" else 1)
+            dist.all_reduce(squared)
+            clip([p.grad for p in part.parameters()], squared ** (2 if fault == "norms_added" else 1))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -163,12 +168,20 @@ def flat_shards():
         optimizer.step()
 
 
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            size = weight.grad.square().mean().sqrt() if fault == "norm_of_a_shard" else weight.grad.abs()
+            weight.sub_(0.01 * weight.grad / (size + 1e-6))
+
+
 def partitioned_by_hand():
     """Each rank keeps float32 master weights for one flat part of a float16 model, as ZeRO does."""
     model = network()
     flat = nn.utils.parameters_to_vector(model.parameters()).detach()
     master, model = nn.Parameter(flat.chunk(world)[rank].clone()), model.half()
-    optimizer = torch.optim.AdamW([master])
+    optimizer = Signs([master], {})
     for x, y in batches(world, rank):
         model.zero_grad()
         loss_of(model(x), y).backward()
