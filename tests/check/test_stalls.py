@@ -4,6 +4,7 @@ import _thread
 import itertools
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,8 +49,8 @@ def test_only_a_wait_that_nothing_can_end_is_a_hang(monkeypatch, stacks, job, ex
 
 
 def test_a_backward_that_works_on_autograds_own_thread_is_no_wait(monkeypatch):
-    frames, foreign = sys._current_frames, set(sys._current_frames()) - {threading.get_ident()}  # such as xdist's
-    monkeypatch.setattr(sys, "_current_frames", lambda: {k: v for k, v in frames().items() if k not in foreign})
+    known = [SimpleNamespace(ident=thread) for thread in sys._current_frames()]  # xdist's are unknown to it too
+    monkeypatch.setattr(threading, "enumerate", lambda: known)
     began, done, seen = threading.Event(), threading.Event(), []
 
     def compile_a_kernel():

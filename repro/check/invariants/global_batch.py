@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from ...catalogue.entries import loss_depends_on_split, unequal_sample_weights
 from ...core.events.backward import GatherInLoss, TrainerSeen
 from ...core.events.data import PassBegan
+from ...core.events.sharding import Exchanged
 from ...core.outcome import Comparison
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap, Limit, Verified
@@ -136,7 +137,8 @@ def _split_matters(evidence: Evidence, dealt: Dealt) -> Finding:
     )
     bug, layer, gathers = loss_depends_on_split.BUG, dealt.layer, evidence.of(GatherInLoss)
     grouped = replicas(evidence)
-    if layer and layer.exchanged and grouped.split and all(len(ranks) == 1 for ranks in grouped.models):
+    routed = any("all_to_all" in each.collective for each in evidence.of(Exchanged))
+    if layer and grouped.split and not routed and len(grouped.models) == evidence.world:
         detail = f"calls {layer.kind}, whose parts are on ranks that were given different samples"
         advice = "Give the ranks of a tensor-parallel group the same batches: shard the data by the data-parallel rank."
         return Finding(bug, summary, detail, layer.location, advice=advice)

@@ -18,7 +18,7 @@ from ..windows import Windows
 from .agreement import agreement
 from .multipliers import near
 from .replay import Replay, When, dot, evenly, factor_between
-from .replicas import replicas
+from .replicas import name_in, replicas
 
 # Unscaling and dividing by hand round the gradient again after the sync.
 _BOUND_AFTER_THE_SYNC = 1e-3
@@ -186,7 +186,7 @@ def odd_factor(replayed: Replay) -> tuple[tuple[str, ...], float, Measure] | Non
         factor = _multiple(columns.part(given, position), columns.part(mean, position), _loose(replayed))
         if not factor:
             return None
-        factors[columns.names[position]] = factor
+        factors[name_in(columns.names[position])] = factor
     ones = [factor for factor in factors.values() if near(factor, 1)]
     usual = ones[0] if ones else statistics.median_low(factors.values())
     odd = {name: factor for name, factor in factors.items() if not near(factor, usual)}

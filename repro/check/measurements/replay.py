@@ -132,7 +132,7 @@ class Replay:
         reached = {POOL}.union(*(names for _, _, _, names in self._parts))
         given = self.total(When.AT_THE_STEP)
         norms = [] if given is None else self.columns.norms(given).tolist()
-        self.unseen = [name for name, norm in zip(self.columns.names, norms) if norm and name not in reached]
+        self.unseen = [name_in(name) for name, norm in zip(self.columns.names, norms) if norm and name not in reached]
         self.empty = not any(norms)
 
     @property
@@ -143,7 +143,7 @@ class Replay:
         """Weights that are tied across stages take one name."""
         if not self._grouped.pipeline:
             return tensors
-        return {name_in(self._grouped.label(position, name)): tensors[name] for name in tensors}
+        return {self._grouped.column(position, name): tensors[name] for name in tensors}
 
     # What the ranks hold
 
@@ -169,18 +169,18 @@ class Replay:
             total, found = self.columns.row(ranks[0].by_name) / ranks[0].scale, set(present(ranks[0].by_name))
         else:
             copies: dict[str, Stored] = {}
-            total = sum(self._pieces_by_rank(ranks))
+            total, found = sum(self._pieces_by_rank(ranks)), {POOL for held in ranks if held.by_value}
             for held in ranks:
                 firsts = {}
                 for name in set(present(held.by_name)) - self._left_out:
                     label, tensor = self._grouped.label(held.position, name), held.by_name[name]
                     assert tensor
                     if label not in copies:
-                        copies[label] = firsts[name_in(label)] = tensor
+                        copies[label] = firsts[self._grouped.column(held.position, name)] = tensor
                     elif copies[label].digest != tensor.digest and not agree([{"": copies[label]}, {"": tensor}]):
                         return None
                 total = total + self.columns.row(firsts) / held.scale
-            found = {*map(name_in, copies), *([POOL] if any(held.by_value for held in ranks) else [])}
+                found.update(firsts)
         return total if found.issuperset(self.columns.names) else None
 
     def _pieces_by_rank(self, ranks: Iterable[_Held]) -> Iterable[Any]:
@@ -263,4 +263,6 @@ class Replay:
             errors = numpy.nan_to_num(self.columns.norms(seen - total) / norms, nan=0.0, posinf=1.0)
         beyond = [self.columns.names[position] for position in numpy.argsort(-errors)[: (errors > self.bound).sum()]]
         error = float(errors.max(initial=0.0))
-        return Measure(comparison, self._windows[0].number, error, self.bound, tuple(dict.fromkeys(beyond)))
+        return Measure(
+            comparison, self._windows[0].number, error, self.bound, tuple(dict.fromkeys(map(name_in, beyond)))
+        )

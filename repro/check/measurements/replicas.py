@@ -23,6 +23,7 @@ from ..windows import Window
 _FIRST_STEPS = 3  # a gradient may be zero at the first, as that of LoRA's first matrix is
 SEQUENCE = 3  # dimensions of activations that have one: samples, positions and features
 _SHARD = "\0"  # parts a name from the number of its shard, in a label
+_TIED = f"{_SHARD}tied"  # ends the label of what has several names
 
 # Ranks are given by their positions among the evidence's traces.
 Groups = tuple[tuple[int, ...], ...]
@@ -53,6 +54,10 @@ class Replicas:
 
     def label(self, position: int, name: str) -> str:
         return self.labels[position].get(name, name)
+
+    def column(self, position: int, name: str) -> str:
+        """Under which it is added up with the other ranks' tensors: its name, unless it has several."""
+        return self.label(position, name) if self.label(position, name).endswith(_TIED) else name
 
     @functools.cached_property
     def model_of(self) -> dict[int, int]:
@@ -217,8 +222,12 @@ def _tie_across_stages(evidence: Evidence, starts: Sequence[_Start], labels: Seq
             labels[position][name] = firsts.setdefault((weight.digest, min(start.gradients[name])), label)
             if name in tables and weight.norm:
                 firsts.setdefault(weight.digest, label)
+    names = defaultdict(set)
     for position, name, digest in trained:
         labels[position][name] = firsts.get(digest, labels[position][name])
+        names[labels[position][name]].add(name)
+    for position, name, _ in trained:
+        labels[position][name] += _TIED * (len(names[labels[position][name]]) > 1)
 
 
 def _labels(evidence: Evidence, starts: Sequence[_Start], stages: Mapping[int, int]) -> list[dict[str, str]]:

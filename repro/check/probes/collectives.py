@@ -32,7 +32,10 @@ _OTHERS = (
 )  # fmt: skip
 # What DTensor and torch's context parallelism call in their place.
 _FUNCTIONAL = "torch.distributed._functional_collectives"
-_FUNCTIONAL_NAMES = ("all_gather_tensor", "all_reduce", "reduce_scatter_tensor", "all_to_all_single")
+_FUNCTIONAL_NAMES = (
+    "all_gather_single", "all_gather_tensor", "all_reduce", "all_to_all_single", "reduce_scatter_single",
+    "reduce_scatter_tensor",
+)  # fmt: skip
 _INPUT_NAMES = ("tensor", "input_tensor")
 _OUTPUT_NAMES = ("tensor_list", "output_tensor")
 # They gather weights and reduce gradients through the same functions as a script.

@@ -49,7 +49,8 @@ def pipeline():
     mesh = dist.init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "pp"))
     net, last, group = network(), mesh["pp"].get_local_rank(), mesh["pp"].get_group()
     net[4].weight.data.copy_(net[0].weight.data)
-    part, tied = (net[3:], net[4]) if last else (net[:3], net[0])
+    part, tied = (nn.Sequential(nn.Linear(16, 16), *net[3:]), net[4]) if last else (net[:3], net[0])
+    del net  # each stage then numbers its layers from 0
     if world > 2:
         fully_shard(part, mesh=mesh["dp"])
     schedule = Schedule1F1B(PipelineStage(part, last, 2, torch.device("cpu"), group=group), 2, loss_fn=loss_of)
@@ -125,6 +126,18 @@ def tensor_parallel():
         squared = sum(p.grad.square().sum() for p in cut + whole * (fault == "copies_in_the_norm" or not rank))
         dist.all_reduce(squared)
         clip([p.grad for p in model.parameters()], squared)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def with_dtensors():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8, bias=False))
+    parallelize_module(model, dist.init_device_mesh("cpu", (world,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches(world, rank) if fault == "own_samples" else batches():
+        F.mse_loss(model(x / 32), y / 32, reduction="sum").backward()
         optimizer.step()
         optimizer.zero_grad()
 
