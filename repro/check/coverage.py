@@ -8,7 +8,7 @@ from ..core import parity
 from ..core.events.data import OutOfInputs
 from ..core.events.model import Wrapped
 from ..core.events.process import ProbeError
-from ..core.events.sharding import Exchanged, Sharded
+from ..core.events.sharding import Exchanged, Sharded, Sliced
 from ..core.events.updates import InnerLoopSeen, StepBegan
 from ..core.text import some
 from ..core.trace import Trace
@@ -101,7 +101,7 @@ def obstacle(evidence: Evidence) -> str:
     if any(window.began.in_backward for window in evidence.windows):
         return "the optimizer steps within the backward"
     groups = set(map(len, peers(evidence)[0].values())) - {0}
-    if groups and max(groups) < evidence.world and not evidence.of(Exchanged):
+    if groups and max(groups) < evidence.world and not evidence.of(Exchanged) and not evidence.of(Sliced):
         return "groups of ranks exchange nothing, and may train separate models"
     return ""
 
@@ -150,6 +150,11 @@ def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
 @rule(Topic.SCOPE, Needs.A_RANK)
 def never_checked(evidence: Evidence) -> Iterator[Found]:
     yield Limit("evaluation, BatchNorm's statistics over each rank's own batch, and buffers that do not enter the loss")
-    if evidence.steps and len(replicas(evidence).readers) > 1 and isinstance(why := dealt_again(evidence), str):
+    if (
+        evidence.steps
+        and not failures(evidence)
+        and len(replicas(evidence).readers) > 1
+        and isinstance(why := dealt_again(evidence), str)
+    ):
         yield Limit(f"whether a loss or a layer compares the samples of one rank's batch: {why}")
     yield Limit("a constant factor on the loss or the learning rate, which may be meant")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from .. import catalogue
-from ..core.events.experiments import RedealBegan
+from ..core.events.experiments import FirstStep, RedealBegan
 from . import job, rulebook
 from .evidence import Evidence, arrange
 from .finding import Check, Judgement
@@ -57,7 +57,7 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
     if in_question or trials.clips_by_the_script(evidence):
         references["alone"] = "on made-up gradients", {variables.TRIAL: ""}
     if is_cut(evidence):
-        references["uncut"] = "with the whole model", {}
+        references["uncut"] = "with the whole model", {variables.FIRST_STEP: "1"}
     for field, (how, told) in references.items():
         if watched.sandboxes > 1:
             return dataclasses.replace(watched, why_not_alone="the job runs on several nodes")
@@ -66,6 +66,10 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
         watched = dataclasses.replace(watched, **{field: alone})  # type: ignore[arg-type]
         for error in [*alone.errors, *(rank.error for rank in alone.ranks if rank.error)]:
             return dataclasses.replace(watched, why_not_alone=f"alone, the script fails with {error.type}")
+    if watched.uncut and watched.uncut.ranks and any(first.drew_random_numbers for first in evidence.of(FirstStep)):
+        say("running the ranks' first step without dropout")
+        ranks = launch(trials.steps_for(evidence, rounds=1), {variables.FIRST_STEP: "1"})
+        watched = dataclasses.replace(watched, without_dropout=ranks)
     return watched
 
 

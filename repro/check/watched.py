@@ -66,6 +66,7 @@ class WatchedJob:
     trial: WatchedJob | None = None  # the ranks on made-up gradients
     alone: WatchedJob | None = None  # one process on the same
     uncut: WatchedJob | None = None  # one process on its own samples
+    without_dropout: WatchedJob | None = None  # the ranks' first step, to compare with that
     why_not_alone: str = ""
 
     @property

@@ -125,7 +125,7 @@ NAMES = (
     *_of("a ZeroRedundancyOptimizer", "_all_params _local_step _overlap_with_ddp _param_to_rank"),
     *_of("a ZeroRedundancyOptimizer", "_optimizer_step_pre_hooks", since=(2, 0)),
     # FSDP1
-    *_of("FSDP1's flat parameter", "_is_flat_param", since=(2, 1)),
+    *_of("FSDP1's flat parameter", "_is_flat_param _is_padding_mask _numels_with_padding _params", since=(2, 1)),
     *_of("a parameter that FSDP1 has flattened", "_fsdp_flattened", since=(2, 1)),
     # FSDP2
     *_of("torch.distributed", "_composable _composable_state", since=(2, 0)),

@@ -5,7 +5,7 @@ import pytest
 SOUND = (
     *(("pipeline", 2), ("pipeline", 4), ("tensor_parallel", 2), ("context_parallel", 2)),
     *(("flat_shards", 2), ("flat_shards", 4), ("partitioned_by_hand", 2), ("normalised", 2)),
-    ("with_dtensors", 2),
+    *(("with_dtensors", 4), ("pipeline_by_hand", 2), ("flat_and_frozen", 2)),
 )
 # For each: the bug, and a part of what is said of it.
 FAULTS = {
@@ -17,7 +17,9 @@ FAULTS = {
     "tensor_parallel needless_sum": ("gradients-not-averaged", "head.weight"),
     "tensor_parallel summing_backward": ("gradients-not-averaged", "times"),
     "tensor_parallel copies_in_the_norm": ("update-depends-on-ranks", "count what several ranks hold alike once"),
-    "with_dtensors own_samples": ("loss-depends-on-split", "given different samples"),
+    "with_dtensors own_samples": ("loss-depends-on-split", "ranks with different samples"),
+    "pipeline_by_hand wrong_order": ("cut-changes-the-gradient", "computed for its output"),
+    "tensor_parallel reduced_backward_too": ("cut-changes-the-gradient", "same samples and weights"),
     "flat_shards reset_too_often": ("gradient-is-not-the-mean", "first micro-batch weighs"),
     "partitioned_by_hand not_reduced": ("gradient-is-not-the-mean", "relative difference"),
     "partitioned_by_hand norm_of_a_shard": ("shard-local-update", "not element by element"),

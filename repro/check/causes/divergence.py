@@ -33,6 +33,7 @@ from ..windows import Window, Windows
 from . import ddp_options, sharding
 from .cause import Cause
 from .unused import unused_parameter_bug
+from .wrong_mean import CLIP_BY_THE_WHOLE_NORM
 
 _SYNC_BY_HAND = (
     "Nothing syncs these gradients. All-reduce them before the step: average them over the data-parallel replicas, and "
@@ -102,7 +103,12 @@ def why_gradients(evidence: Evidence, windows: Windows, name: str) -> Cause:
         detail = "builds DDP, which was told to ignore them, so they are never averaged"
         return Cause(parameters_outside_ddp.BUG, detail, wraps[-1].location, _SYNC_BY_HAND)
     if not wraps and _agree_on(evidence, name, windows, [w.clips[0].gradients or {} for w in windows if w.clips]):
-        return Cause(shard_local_scale.BUG, "clips by the norm of what this rank holds", first.clips[0].location)
+        return Cause(
+            shard_local_scale.BUG,
+            "clips by the norm of what this rank holds",
+            first.clips[0].location,
+            CLIP_BY_THE_WHOLE_NORM,
+        )
     if not wraps and _agree_on(evidence, name, windows, [w.last.after for w in windows if w.last]):
         detail = "steps on gradients that were changed after the backward, differently on each rank"
         return Cause(rank_local_update.BUG, detail, first.began.location)

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from ...catalogue.entries import clip_before_sync, gradient_norm_overcounted, gradients_not_averaged
+from ...catalogue.entries import (
+    clip_before_sync,
+    gradient_norm_overcounted,
+    gradients_not_averaged,
+    loss_depends_on_split,
+)
 from ...catalogue.entries import update_depends_on_ranks as depends_on_ranks
 from ...core.events.backward import GradientHooked
 from ...core.events.model import CommHookRegistered
+from ...core.events.sharding import Exchanged, Sliced
 from ...core.events.updates import Summed
 from ..evidence import Evidence, agree
 from ..measurements.agreement import by_label, readable
 from ..measurements.fits import FittedStep
 from ..measurements.multipliers import near
 from ..measurements.replay import When
+from ..measurements.replicas import replicas
 from ..windows import Windows
 from .cause import Cause
 
+CLIP_BY_THE_WHOLE_NORM = (
+    "All-reduce the squared norm over the ranks that hold one model between them, with what several of them hold alike "
+    "counted once, and clip by its root. All-reduce any count that you divide by."
+)
 _DIVIDE_IN_THE_HOOK = (
     "A communication hook replaces DDP's averaging. Have the hook divide the bucket by the world size exactly once, as "
     "in bucket.buffer().div_(world_size) before the all_reduce."
@@ -40,8 +51,20 @@ def summing_hook(evidence: Evidence, factor: float) -> Cause | None:
     return None
 
 
+def layers_cut_across_samples(evidence: Evidence, line: str | None) -> Cause | None:
+    """Each rank has samples of its own, and only a part of some layers. With experts, that is as it should be."""
+    grouped = replicas(evidence)
+    routed = any("all_to_all" in each.collective for each in evidence.of(Exchanged))
+    if not grouped.split or routed or len(grouped.models) < evidence.world:
+        return None
+    advice = "Give the ranks of a tensor-parallel group the same batches: shard the data by the data-parallel rank."
+    return Cause(loss_depends_on_split.BUG, "runs layers whose parts are on ranks with different samples", line, advice)
+
+
 def not_averaged(evidence: Evidence, step: FittedStep, factor: float) -> Cause:
     began = step.fed[0].began
+    if evidence.of(Sliced) and (cut := layers_cut_across_samples(evidence, step.fed[0].micro_batches[0].feed.location)):
+        return cut
     in_the_backward = step.fit.when is When.AFTER_THE_BACKWARD and near(step.fit.shares[0], factor)
     detail = "adds the ranks' gradients up" if factor > 1 else "steps on an average that was divided again"
     by_hand = Cause(gradients_not_averaged.BUG, detail, began.collectives.get("all_reduce") or began.location)
@@ -69,7 +92,12 @@ def before_the_sum(evidence: Evidence, windows: Windows) -> Cause:
         return Cause(depends_on_ranks.BUG, detail, registered.location, advice)
     began = windows[0].began
     line = next(iter(began.collectives.values()), began.own_optimizer.location if began.own_optimizer else None)
-    return Cause(depends_on_ranks.BUG, "combines the ranks' gradients", line or began.location, advice)
+    return Cause(
+        depends_on_ranks.BUG,
+        "leaves some ranks' gradients out, or combines them in another way than a sum",
+        line or began.location,
+        advice,
+    )
 
 
 def unlike_one_process(evidence: Evidence, step: FittedStep, edit: str | None, sharded: bool) -> Cause:

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from ...catalogue.entries import loss_depends_on_split, unequal_sample_weights
 from ...core.events.backward import GatherInLoss, TrainerSeen
 from ...core.events.data import PassBegan
-from ...core.events.sharding import Exchanged
 from ...core.outcome import Comparison
+from ..causes.wrong_mean import layers_cut_across_samples
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap, Limit, Verified
 from ..measurements.agreement import agreement
@@ -136,13 +136,9 @@ def _split_matters(evidence: Evidence, dealt: Dealt) -> Finding:
         f"the same samples give another gradient when other ranks get them (relative difference {dealt.error:.2g})"
     )
     bug, layer, gathers = loss_depends_on_split.BUG, dealt.layer, evidence.of(GatherInLoss)
-    grouped = replicas(evidence)
-    routed = any("all_to_all" in each.collective for each in evidence.of(Exchanged))
-    if layer and grouped.split and not routed and len(grouped.models) == evidence.world:
-        detail = f"calls {layer.kind}, whose parts are on ranks that were given different samples"
-        advice = "Give the ranks of a tensor-parallel group the same batches: shard the data by the data-parallel rank."
-        return Finding(bug, summary, detail, layer.location, advice=advice)
-    if layer and layer.exchanged and not grouped.split:
+    if layer and (cut := layers_cut_across_samples(evidence, layer.location)):
+        return Finding(bug, summary, cut.detail, cut.location, advice=cut.advice)
+    if layer and layer.exchanged and not replicas(evidence).split:
         detail = f"calls {layer.kind}, whose output depends on the split although it takes values from all ranks"
         advice = (
             "Combine the ranks' sums and counts, not their means or variances, and mind the order of gathered rows."

@@ -19,7 +19,7 @@ from ...catalogue.entries import (
 )
 from ...core.events.backward import GradientDropped, GradientHooked
 from ...core.events.model import CommHookRegistered
-from ...core.events.sharding import Sharded
+from ...core.events.sharding import Sharded, StandsFor
 from ...core.outcome import Comparison, Measure
 from ...core.text import some
 from ..causes import ddp_options, divergence, sharding, wrong_mean
@@ -70,8 +70,9 @@ def _scaled_apart(evidence: Evidence, step: FittedStep) -> Finding | Gap | None:
         return None
     summary = f"the shards of one gradient are scaled differently from optimizer step {step.number}"
     verb = "clips shards, which one rank multiplies" if first.clips else "steps on shards that one rank has multiplied"
+    advice = "" if first.began.pieces or not replicas(evidence).split else wrong_mean.CLIP_BY_THE_WHOLE_NORM
     line = first.clips[-1].location if first.clips else first.began.location
-    cause = Cause(shard_local_scale.BUG, f"{verb} by {factors[0]:.3g} and another by {factors[1]:.3g}", line)
+    cause = Cause(shard_local_scale.BUG, f"{verb} by {factors[0]:.3g} and another by {factors[1]:.3g}", line, advice)
     return cause.behind(replayed.against(replayed.total(When.AT_THE_STEP), evenly), summary)
 
 
@@ -125,7 +126,11 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
     elif _script_may_have_meant_it(evidence, step):
         return
     elif POOL in step.fit.measure.parameters and _pool_is_ambiguous(evidence):
-        yield Gap(f"{POOL}: it is not known which layers each of them belongs to", Doubt.UNKNOWN_STRATEGY)
+        yield Gap(
+            f"{POOL}: they do not add up to the mean, but may hold other layers than the backward reached. "
+            "To be sure, check the script with DDP",
+            Doubt.UNKNOWN_STRATEGY,
+        )
     else:
         measure = step.fit.measure
         summary = (
@@ -141,6 +146,7 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
 def _pool_is_ambiguous(evidence: Evidence) -> bool:
     """Optimizers that take turns each hold only some layers. A flat piece of a cut model holds copies among shards."""
     in_turns = len({step.fed[0].step.optimizer for step in fits(evidence).steps}) > 1
+    in_turns &= not all(each.pieces for each in evidence.of(StandsFor))
     first = evidence.steps[0][0]
     flat = first.last is not None and not set(first.began.by_value).issubset(first.last.own)
     return in_turns or (flat and len(replicas(evidence).models) < evidence.world and not replicas(evidence).pipeline)

@@ -80,9 +80,9 @@ def _may_be_meant(evidence: Evidence, step: FittedStep, ratio: float) -> bool:
     """A factor of the replicas may make up for a loss that is no plain mean, or come from a fixed world size."""
     count = len(replicas(evidence).models)
     plain = is_an_average(step.fed) and near(counted(step.fed) or 0, 1) and not step.fed[0].dropped
-    if near(ratio, count) or near(ratio, evidence.world):
+    if near(ratio, evidence.world) or (count > 1 and near(ratio, count)):
         return not plain or not (peers(evidence)[0] or agreement(evidence).reduced_in_the_step)
-    return near(ratio * count, 1) and not plain
+    return count > 1 and near(ratio * count, 1) and not plain
 
 
 def _pairs(evidence: Evidence) -> list[tuple[list[Taken], Taken]]:
@@ -135,7 +135,8 @@ def _gradient_against_one_process(evidence: Evidence, step: FittedStep) -> Found
             "the script clips by the norm of the whole gradient, whichever shards have most of it", spread, bound
         )
     if trials.is_sharded(evidence) and (step.fit.edited or any(window.began.sums for window in step.fed)):
-        return Gap(f"one process ({why}): the script changes its shards of the gradient", Doubt.GRADIENTS_CHANGED)
+        text = "the script changes its shards of the gradient, and not by a clip at the norm of the whole"
+        return Gap(f"one process ({why}): {text}", Doubt.GRADIENTS_CHANGED)
     return Limit(f"whether the numbers by which the script scales or clips gradients depend on the world size: {why}")
 
 

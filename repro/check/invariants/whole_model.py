@@ -1,7 +1,7 @@
 """Only the global batch counts, where ranks cut layers or sequences between them: one process gets the same gradient.
 
 Such ranks share their samples, so there is nothing to deal again. But for the same reason, one process that runs the
-script as it is has the very samples of the ranks. That shows a forward that is put together wrongly, as with a bias
+script as it is has the very samples of the ranks. That shows parts that are put together wrongly, as with a bias
 that every rank adds, or labels that are shifted within each part of a sequence.
 """
 
@@ -18,14 +18,15 @@ from ...catalogue.entries import (
     update_depends_on_ranks,
 )
 from ...core.events.experiments import FirstStep
-from ...core.events.sharding import Exchanged, Sharded
+from ...core.events.sharding import CrossedStages, Exchanged, Sharded
 from ..evidence import Evidence, arrange
 from ..finding import Finding, Limit, Verified
 from ..measurements.agreement import agreement
 from ..measurements.multipliers import is_an_average, near
-from ..measurements.replay import COARSE_BOUND
+from ..measurements.replay import COARSE_BOUND, dot, factor_between
 from ..measurements.replicas import SEQUENCE, replicas
 from ..rule import Found, Needs, Topic, rule
+from .global_batch import has_a_loader
 from .mean import verdict_on_the_mean
 
 _MORE_EXACT = (gradient_norm_overcounted.BUG, unequal_sample_weights.BUG, update_depends_on_ranks.BUG)
@@ -38,7 +39,8 @@ def is_cut(evidence: Evidence) -> bool:
     grouped = replicas(evidence)
     sequences = any(each.dimensions >= SEQUENCE for each in evidence.of(Exchanged))
     sharded = bool(evidence.of(Sharded)) or bool(evidence.steps[0][0].began.pieces)
-    return (len(grouped.readers) == 1 or sequences) and not grouped.pipeline and not sharded
+    shared = len(grouped.readers) == 1 or (sequences and not has_a_loader(evidence))  # or a batch can be dealt again
+    return shared and not grouped.pipeline and not sharded
 
 
 def _totals(evidence: Evidence) -> FirstStep:
@@ -56,11 +58,11 @@ def _totals(evidence: Evidence) -> FirstStep:
 
 
 def _why_not_comparable(evidence: Evidence, alone: Evidence | None) -> str:
-    if not alone or not alone.steps or not alone.of(FirstStep) or not evidence.of(FirstStep):
-        return evidence.job.why_not_alone or "the script does not take a step alone"
+    if not alone or not alone.steps or not alone.of(FirstStep) or not evidence.steps or not evidence.of(FirstStep):
+        return "the script does not take a step alone"
     ours, theirs = _totals(evidence), _totals(alone)
     if ours.drew_random_numbers or theirs.drew_random_numbers:
-        return "its forward draws random numbers, as dropout does"
+        return "its forward draws random numbers"
     same_samples = all(math.isclose(a, b, rel_tol=_SAME, abs_tol=_SAME) for a, b in zip(ours.inputs, theirs.inputs))
     if not same_samples or len(evidence.steps[0][0].backwards) != len(alone.steps[0][0].backwards):
         return "alone, it has other samples"
@@ -70,11 +72,18 @@ def _why_not_comparable(evidence: Evidence, alone: Evidence | None) -> str:
 
 @rule(Topic.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK, superseded_by=_MORE_EXACT)
 def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
-    if not is_cut(evidence) or agreement(evidence).divergence or verdict_on_the_mean(evidence):
+    if agreement(evidence).divergence or verdict_on_the_mean(evidence):
         return
-    alone = arrange(evidence.job.uncut) if evidence.job.uncut else None
+    what = "whether the ranks' parts give the whole model's gradient, which takes one process"
+    if not is_cut(evidence):
+        if len(replicas(evidence).readers) < evidence.world:
+            yield Limit(f"{what}: that cannot run a pipeline, or FSDP, or have the samples of several replicas")
+        return
+    job = evidence.job
+    alone = arrange(job.uncut) if job.uncut else None
+    evidence = arrange(job.without_dropout) if job.without_dropout else evidence
     if (why := _why_not_comparable(evidence, alone)) or not alone:
-        yield Limit(f"whether the ranks' parts make up the whole model's forward, which takes one process: {why}")
+        yield Limit(f"{what}: {job.why_not_alone or why}")
         return
     ours, theirs, first = _totals(evidence).gradients, _totals(alone).gradients, evidence.steps[0][0]
     if ours.keys() != theirs.keys():
@@ -93,4 +102,33 @@ def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
     )
     names = tuple(filter(None, sorted(errors, key=errors.__getitem__, reverse=True)))
     line = first.backwards[0].loss_location if first.backwards else None
-    yield Finding(cut_changes_the_gradient.BUG, summary, "has a loss that changes with the cut", line, 1, names)
+    yield Finding(
+        cut_changes_the_gradient.BUG, summary, "has a loss whose gradient changes with the cut", line, 1, names
+    )
+
+
+@rule(Topic.GLOBAL_BATCH)
+def stages_pass_the_gradient_on(evidence: Evidence) -> Iterator[Found]:
+    """The backward from an activation must start with the gradient that the next stage computed for it."""
+    computed = defaultdict(list)
+    for crossed in evidence.of(CrossedStages):
+        if crossed.computed and crossed.gradient.norm:
+            computed[crossed.activation].append(crossed.gradient.load().astype(float))
+    errors = []
+    for crossed in evidence.of(CrossedStages) if replicas(evidence).pipeline else ():
+        if crossed.computed or crossed.activation not in computed or not crossed.gradient.norm:
+            continue
+        used, parts = crossed.gradient.load().astype(float), computed[crossed.activation]
+        # It may be scaled on the way, and be one of the parts that several ranks have computed, or their sum.
+        rests = [used - factor_between(used, wanted) * wanted for wanted in (*parts, sum(parts))]
+        errors.append(min(math.sqrt(dot(rest, rest)) for rest in rests) / crossed.gradient.norm)
+        if errors[-1] > COARSE_BOUND:
+            size = f"relative difference {errors[-1]:.2g}"
+            summary = f"a stage gets another gradient than the next one computed for its output ({size})"
+            advice = "Run each stage's backwards in the order in which the next stage sends its gradients."
+            yield Finding(
+                cut_changes_the_gradient.BUG, summary, "starts a backward with it", crossed.location, advice=advice
+            )
+            return
+    if errors:
+        yield Verified("each stage's backward starts with the gradient of its own output", max(errors), COARSE_BOUND)

@@ -19,7 +19,7 @@ import numpy
 from ...core import parity
 from ...core.events.backward import BackwardRan, GradientDropped
 from ...core.events.model import CommHookRegistered
-from ...core.events.sharding import Sliced
+from ...core.events.sharding import Sliced, StandsFor
 from ...core.outcome import Comparison, Measure
 from ...core.sketches import identical, present
 from ...core.stored import InMemory
@@ -90,6 +90,12 @@ def factor_between(seen: Any, wanted: Any) -> float:
 @derived
 def _compresses(evidence: Evidence) -> bool:
     return bool(evidence.of(CommHookRegistered))
+
+
+@derived
+def _pieces_of(evidence: Evidence) -> dict[str, tuple[str, ...]]:
+    """Where it is known. Another optimizer's layers may get a gradient too, as a GAN's critic does."""
+    return {each.parameter: each.pieces for each in evidence.of(StandsFor) if each.pieces}
 
 
 @derived
@@ -232,9 +238,14 @@ class Replay:
                 else:
                     only = None if len(kept) == len(backward.own) else frozenset(kept)
                     yield position, backward, self.columns.row(backward.own, only) / backward.scale, names
-        for window in (*self._earlier, *self._windows) if self._pooled else ():
+        if not self._pooled:
+            return
+        stepping = {name for window in (*self._earlier, *self._windows) for name in window.began.pieces}
+        elsewhere = {name for name, pieces in _pieces_of(self._evidence).items() if stepping.isdisjoint(pieces)}
+        elsewhere.update(self.columns.names)
+        for window in (*self._earlier, *self._windows):
             for backward in window.backwards:
-                pooled = [name for name in backward.own_by_value if name not in self.columns.names]
+                pooled = [name for name in backward.own_by_value if name not in elsewhere]
                 values = [backward.own_by_value[name].load() for name in once(window.position, backward, pooled)]
                 if values:
                     row = self.columns.row({POOL: InMemory.of(numpy.sum(values, axis=0, dtype=float))})

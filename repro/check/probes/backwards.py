@@ -15,7 +15,7 @@ import torch
 from ...core.events.backward import BackwardRan, Caller, Feed, GradientHooked, LossReading, SparseGradient
 from ...core.trace import Stored
 from ...record.recorder import Patches
-from . import places
+from . import places, stages
 from .collectives import Collectives
 from .forwards import Forwards
 from .journal import RankJournal
@@ -23,13 +23,13 @@ from .loss import Loss
 from .parameters import Member, Parameters
 from .pieces import Pieces
 from .sketch import Sketchbook, tensors_in
-from .tensors import hook_first, lines_of_hooks, local
+from .tensors import hook_first, laid_out_like, lines_of_hooks, local
 from .trainer import promised_divisor, running_trainer
 from .updates import Updates
 
 # More than any accumulation in use. A script that gets there will never step, and would fill the disk.
 MOST_BACKWARDS_A_STEP = 2048
-_STEPS_WITHOUT_THE_SYNC = 3  # each costs a second backward, and shared memory shows at once
+_FIRST_STEPS = 3  # for the probes that cost a second backward or a search of the graph. Their faults show at once.
 _FRAMEWORKS = ("lightning", "lightning_fabric", "transformers", "accelerate", "deepspeed")
 _CALLERS = {
     ("lightning", "manual_backward"): Caller.LIGHTNING_MANUAL_BACKWARD,
@@ -123,9 +123,11 @@ class Backwards:
                 self._parameters.add_outsider(module, location)
             draft.carried = self._parameters.gradients(zeros=False)
             draft.held_back = tuple(self._parameters.held_back())
-            if self._sparse and self._journal.trace.steps < _STEPS_WITHOUT_THE_SYNC:
+            if self._sparse and self._journal.trace.steps < _FIRST_STEPS:
                 self._differentiate_without_the_sync(draft, roots, incoming)
             self._hook_the_leaves(draft)
+            if self._journal.trace.steps < _FIRST_STEPS and self._collectives.sends:
+                draft.releases += stages.watch(self._journal, roots, incoming)
         with self._journal.watching("the loss"):
             draft.loss = Loss(roots)
             draft.releases.append(draft.loss.release)
@@ -153,12 +155,15 @@ class Backwards:
         try:  # cheaper than entering a context for each parameter
             if gradient is None:
                 return
+            stands_in = self._pieces.stand_for(name, member, leaf)
+            if stands_in and local(gradient).shape != local(leaf).shape:
+                gradient = laid_out_like(gradient, leaf)
             draft.own.add(name, gradient)
             if local(gradient).is_sparse and name not in self._sparse:
                 self._sparse.add(name)
                 self._journal.write(SparseGradient(name))
-            if self._pieces.stand_for(name, member, leaf):
-                draft.own_by_value.add(name, self._pieces.project(gradient, leaf))
+            if stands_in:
+                draft.own_by_value.add(name, self._pieces.project(self._pieces.trained_part(gradient, leaf), leaf))
                 if name not in draft.weights:
                     draft.weights.add(name, leaf)
         except Exception as error:

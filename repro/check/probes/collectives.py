@@ -125,6 +125,10 @@ class Collectives:
     def cuts_the_forward(self) -> bool:
         return any(isinstance(event, Exchanged) for event in self._told)
 
+    @property
+    def sends(self) -> bool:
+        return any(isinstance(event, Exchanged) and event.peer is not None for event in self._told)
+
     def backward_ended(self) -> None:
         self.used, self.sums = {}, []
 

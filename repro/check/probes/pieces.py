@@ -1,6 +1,6 @@
 """For optimizers that hold other tensors than the model computes with: flat shards, partitions or master weights.
 
-Such a tensor is a *piece*. It gets a gradient although no backward reaches it at its size. Nothing here knows which
+Such a tensor is a *piece*. It gets a gradient although no backward reaches it at its size. It need not be known which
 piece belongs to which layer. The gradients of the model's own tensors and those of the pieces are projected by the
 values of their weights, and then the two sides add up to the same.
 """
@@ -11,8 +11,10 @@ from typing import Any, Iterable, Mapping
 
 import torch
 
+from ...core.events.sharding import StandsFor
 from ...core.trace import Stored
 from ...record import projection
+from ...record.strategies import flat
 from .journal import RankJournal
 from .parameters import Member, Parameters
 from .sketch import Sketchbook, flattened, is_coarse
@@ -23,6 +25,7 @@ class Pieces:
     def __init__(self, journal: RankJournal, parameters: Parameters) -> None:
         self._journal, self._parameters = journal, parameters
         self._whole: set[int] = set()  # by id, the tensors of optimizers that a backward reaches as they are
+        self._told: set[str] = set()
         self._in_float16 = False
         self._suspected = True
         self.in_use = self.coarse = False
@@ -52,14 +55,29 @@ class Pieces:
         """Asked as the leaf's gradient arrives: whether pieces may be what an optimizer holds in its place."""
         if not self._suspected or self._is_whole(member):
             return False
-        self._parameters.note_slice(name, leaf)
+        if name not in self._told:
+            self._told.add(name)
+            self._parameters.note_slice(name, leaf)
+            pieces = [
+                each
+                for each in (member.parameter, *(held for held, _ in flat.parts_of(leaf)))
+                if id(each) in self._parameters.sizes
+            ]
+            self._journal.write(StandsFor(name, self._parameters.names(pieces)))
         self._in_float16 |= leaf.dtype == torch.float16
         self.in_use, self.coarse = True, self.coarse or is_coarse(leaf)
         return True
 
+    def trained_part(self, gradient: Any, leaf: Any) -> Any:
+        """FSDP1's flat parameter also gets a gradient where it holds frozen layers, which no optimizer is given."""
+        idle = [span for held, span in flat.parts_of(leaf) if id(held) not in self._parameters.sizes]
+        if idle and id(leaf) not in self._parameters.sizes:
+            gradient = gradient.clone()
+            for span in idle:
+                gradient[span] = 0
+        return gradient
+
     def project(self, gradient: Any, weight: Any) -> Any:
-        if local(gradient).shape != local(weight).shape:
-            gradient = laid_out_like(gradient, weight)
         values, weights = flattened(local(gradient)), flattened(local(weight))
         if len(values) != len(weights):
             raise ValueError(f"a gradient of {len(values)} elements came for a weight of {len(weights)}")

@@ -20,7 +20,7 @@ from torch.utils.data import dataloader
 
 from ...core.events.experiments import Deal, LayerOutput, RedealBegan, Redealt
 from ...record.recorder import Patches
-from . import places
+from . import dropout, places
 from .collectives import Collectives
 from .journal import RankJournal
 from .sketch import Sketchbook, is_coarse, tensors_in
@@ -31,7 +31,6 @@ _ROUNDS = (None, None, Deal.AS_IT_WAS, None, Deal.SHUFFLED_WITHIN_RANKS, None, D
 _MOST_LAYERS = 2000  # calls in one round: the first that differs is wanted
 _MOST_BATCHES = 2048  # in one round: more than any accumulation, so the script reads them for something else
 _KEY = "ddp-repro/batch"
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
 def _seed(seed: int) -> None:
@@ -61,16 +60,6 @@ def _deals(own: list[int], batches: list[list[int]]) -> dict[Deal, list[int]]:
         Deal.SHUFFLED_WITHIN_RANKS: own[::-1] if shuffled == own else shuffled,
         Deal.ACROSS_RANKS: mixed[start : start + len(own)],
     }
-
-
-def _without_dropout(original: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
-    return input.clone()
-
-
-def _attend_to_all(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 4:  # after the query, the key, the value and the mask
-        return original(*args[:4], 0.0, *args[5:], **kwargs)
-    return original(*args, **{**kwargs, "dropout_p": 0.0})
 
 
 def _normalise_each_alone(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -119,10 +108,7 @@ class Redeal:
         self._patches.around(dataloader._BaseDataLoaderIter, "__next__", self._next)
         self._patches.around(torch.nn.Module, "__call__", self._call)
         self._patches.around(F, "batch_norm", _normalise_each_alone)
-        for name in filter(vars(F).__contains__, _DROPOUTS):
-            self._patches.around(F, name, _without_dropout)
-        if hasattr(F, "scaled_dot_product_attention"):  # from torch 2.0
-            self._patches.around(F, "scaled_dot_product_attention", _attend_to_all)
+        dropout.switch_off(self._patches)
         if "torch._dynamo" in sys.modules and hasattr(getattr(torch, "compiler", None), "set_stance"):
             with contextlib.suppress(RuntimeError):  # or these patches would have every graph compiled again
                 torch.compiler.set_stance("force_eager")

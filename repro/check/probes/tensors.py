@@ -25,7 +25,7 @@ def laid_out_like(gradient: Any, weight: Any) -> Any:
     return gradient
 
 
-def leaves_behind(roots: Iterable[Any]) -> list[Any]:
+def leaves_behind(roots: Iterable[Any], kind: Any = torch.nn.Parameter) -> list[Any]:
     """The parameters that a backward from these tensors would reach, in an order that only the graph decides."""
     nodes, seen, leaves = [root.grad_fn for root in roots], set(), []
     while nodes:
@@ -33,7 +33,7 @@ def leaves_behind(roots: Iterable[Any]) -> list[Any]:
         if node is not None and node not in seen:
             seen.add(node)
             nodes.extend(following for following, _ in node.next_functions)
-            if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+            if isinstance(getattr(node, "variable", None), kind):
                 leaves.append(node.variable)
     return leaves
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from typing import Any, Callable, Iterable, Mapping
 
 import torch
@@ -14,7 +15,7 @@ from ...core.events.updates import OwnOptimizer, StepBegan
 from ...core.trace import Step
 from ...record import private_names
 from ...record.recorder import Recorder
-from . import framework_warnings, metrics, one_process, places, shards
+from . import dropout, framework_warnings, metrics, one_process, places, shards, variables
 from .backwards import Backwards
 from .buffers import Buffers
 from .collectives import Collectives
@@ -74,6 +75,8 @@ class Watcher(Recorder):
         private_names.on_missing(self._journal.missed)
         super().install()
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
+        if variables.FIRST_STEP in os.environ:
+            dropout.switch_off(self.patches)
         if self._alone:
             one_process.install(self.patches)
         else:
@@ -111,7 +114,7 @@ class Watcher(Recorder):
 
     def _stop_watching(self, optimizer: Any) -> None:
         """The job will be ended anyway, so its further steps can be experiments."""
-        if self._alone:
+        if variables.FIRST_STEP in os.environ:
             self._journal.park()
         self._loaders.survey()
         finish = functools.partial(self._loaders.finish, optimizer)

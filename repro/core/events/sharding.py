@@ -64,3 +64,21 @@ class Exchanged(Event):
     dimensions: int = 0
     peer: int | None = None
     by_dtensor: bool = False
+
+
+@dataclass(frozen=True)
+class CrossedStages(Event):
+    """A backward has ``computed`` this gradient of an activation from another rank, or was started with it."""
+
+    activation: str  # a digest
+    gradient: Stored
+    computed: bool
+    location: str | None
+
+
+@dataclass(frozen=True)
+class StandsFor(Event):
+    """The model computes with this tensor, and optimizers hold those ``pieces`` in its place, where that is known."""
+
+    parameter: str
+    pieces: tuple[str, ...]

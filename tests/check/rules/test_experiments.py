@@ -21,7 +21,7 @@ from repro.core.events.experiments import (
     TrialStep,
 )
 from repro.core.events.model import WeightsUsed
-from repro.core.events.sharding import Exchanged
+from repro.core.events.sharding import CrossedStages, Exchanged
 from repro.core.events.updates import Clipped, OwnOptimizer, Summed
 from repro.core.trace import Step
 
@@ -93,6 +93,14 @@ def cut(squares_alone, inputs_alone=(3.0, 5.0)):
     return run(part, uncut=run(lambda rank: [backward(rank), whole, step()], ends=ALONE).job)
 
 
+def passed_on(gradient):
+    def stage(rank):
+        crossed = CrossedStages("output", w(MEAN if rank else gradient)["w"], bool(rank), "train.py:backward")
+        return [Exchanged("send", peer=1 - rank), crossed, backward(rank), step(OWN[rank], before=OWN[rank])]
+
+    return run(stage, wrap=None)
+
+
 def used(weights, **how):
     return run(lambda rank: [sound(rank), WeightsUsed("train.py:evaluate", w(weights[rank]), **how)])
 
@@ -113,6 +121,7 @@ CASES = [
     Case(BATCH, "finding loss-depends-on-split", dealt(ONES, squares=2.0, exchanged=True), dealt(MEAN, squares=2.0)),
     Case(BATCH, "warning loss-depends-on-split", dealt(ONES), dealt(ONES, GATHER, shuffled=OWN[1])),
     Case(BATCH, "warning loss-depends-on-split", dealt(ONES, GATHER, squares=2.0), run()),
+    Case("stages_pass_the_gradient_on", "finding cut-changes", passed_on(ONES), passed_on(times(0.5))),
     Case("whole_model_gives_the_same", "finding cut-changes-the-gradient", cut(5.5), cut(5.0)),
     Case("whole_model_gives_the_same", "other samples", cut(5.5, inputs_alone=(1.0, 1.0)), run()),
     Case(AFTER, "finding rank-local-update", used((STEPPED, ONES)), used((ONES, ONES))),

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -72,6 +73,26 @@ def pipeline():
         optimizer.zero_grad()
 
 
+def pipeline_by_hand():
+    part = network()[3:] if rank else network()[:3]
+    optimizer = torch.optim.SGD(part.parameters(), lr=0.1)
+    for x, y in batches():
+        outputs = [torch.empty(8, 8, 16) if rank else part(half) for half in x.chunk(2)]
+        for output in outputs:
+            dist.recv(output, 0) if rank else dist.send(output.detach(), 1)
+        for output, labels in zip(
+            outputs[:: -1 if fault == "wrong_order" and not rank else 1], y.chunk(2), strict=True
+        ):
+            if rank:
+                (loss_of(part(output.requires_grad_()), labels) / 2).backward()
+                dist.send(output.grad, 0)
+            else:
+                dist.recv(gradient := torch.empty_like(output), 1)
+                output.backward(gradient)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 class Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -94,7 +115,7 @@ class Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient
+        return gradient * (world if fault == "reduced_backward_too" else 1)
 
 
 class CutByHand(nn.Module):
@@ -107,7 +128,7 @@ class CutByHand(nn.Module):
         nn.init.zeros_(self.up.bias)
 
     def forward(self, x):
-        hidden = self.embed(x)
+        hidden = F.dropout(self.embed(x), 0.1)
         if fault == "summing_backward":
             return self.head(differentiable.all_reduce(self.down(self.up(hidden).tanh())))
         return self.head(Leave.apply(self.down(self.up(Enter.apply(hidden)).tanh())))
@@ -131,13 +152,20 @@ def tensor_parallel():
 
 
 def with_dtensors():
+    """On four ranks, FSDP2 joins two such models."""
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8, bias=False))
-    parallelize_module(model, dist.init_device_mesh("cpu", (world,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x, y in batches(world, rank) if fault == "own_samples" else batches():
-        F.mse_loss(model(x / 32), y / 32, reduction="sum").backward()
+    mesh, model = dist.init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "tp")), network()
+    model[4].bias = None
+    rows = RowwiseParallel(input_layouts=Replicate())
+    parallelize_module(model, mesh["tp"], {"0": rows, "2": ColwiseParallel(), "4": RowwiseParallel()})
+    if world > 2:
+        fully_shard(model, mesh=mesh["dp"])
+    elif fault == "own_samples":
+        model[1].requires_grad_(False)  # or its copies would show the fault first
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    for x, _ in batches(world, rank) if fault == "own_samples" else batches(world // 2, mesh["dp"].get_local_rank()):
+        model(x).square().sum().div(1000).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -179,6 +207,21 @@ def flat_shards():
             (loss_of(model(x.chunk(2)[part]), y.chunk(2)[part]) / 2).backward()
         model.clip_grad_norm_(0.05)
         optimizer.step()
+
+
+def flat_and_frozen():
+    """Two FSDP1 models that take turns. The first has a frozen layer within its one unit."""
+    net = network()
+    net[2].requires_grad_(False)
+    model, critic = (
+        FSDP(each, device_id=torch.device("cpu"), use_orig_params=True) for each in (net, nn.Linear(32, 1))
+    )
+    optimizers = [torch.optim.AdamW(each.parameters()) for each in (model, critic)]
+    for x, _ in batches(world, rank):
+        for sign, optimizer in zip((1, -1), optimizers, strict=True):
+            optimizer.zero_grad()
+            F.softplus(sign * critic(model(x))).mean().backward()
+            optimizer.step()
 
 
 class Signs(torch.optim.Optimizer):
