@@ -82,7 +82,7 @@ def dealt_again(evidence: Evidence) -> Dealt | str:
     if len({each.dataset for each in began}) > 1:
         return "the ranks hold different datasets"
     if not is_complete(evidence):
-        return "the script did not go on for the six further steps that this takes"
+        return "the script did not go on for the further steps that this takes"
     as_it_was, shuffled, across = (_gradient(evidence, deal) for deal in Deal)
     noise, error = _change(as_it_was, shuffled), _change(shuffled, across)
     coarse = any(step.coarse for step in evidence.of(Redealt)) or evidence.of(CommHookRegistered)

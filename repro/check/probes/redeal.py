@@ -1,8 +1,8 @@
 """The experiment that deals one global batch to the ranks in several ways. One process could not tell them apart.
 
 It takes the place of the script's steps after the watched ones. The training loader gives the same samples again and
-again, and no optimizer steps, so the weights stay as they are. Each way of dealing lasts two rounds of batches and
-steps, because a framework may have fetched a batch ahead.
+again, and no optimizer steps, so the weights stay as they are. Each way of dealing lasts one round of batches and
+steps, or two where a framework fetches a batch ahead.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from .sketch import Sketchbook, is_coarse, tensors_in
 from .survey import fingerprints
 from .tensors import held_by, local
 
-_ROUNDS = (None, None, Deal.AS_IT_WAS, None, Deal.SHUFFLED_WITHIN_RANKS, None, Deal.ACROSS_RANKS)  # what each measures
 _MOST_LAYERS = 2000  # calls in one round: the first that differs is wanted
 _MOST_BATCHES = 2048  # in one round: more than any accumulation, so the script reads them for something else
 _KEY = "ddp-repro/batch"
@@ -40,14 +39,16 @@ def _seed(seed: int) -> None:
         sys.modules["numpy"].random.seed(seed)
 
 
-def _batches_of_all_ranks(own: list[int]) -> list[list[int]]:
-    """Each once, since the ranks that hold one model between them have the same. A store needs no device."""
+def _of_all_ranks(own: list[int], fetches_ahead: bool) -> tuple[list[list[int]], bool]:
+    """Their batches, and whether any fetches ahead. A store needs no device, and no rank but the first reads all."""
     store = dist.distributed_c10d._get_default_store()
-    store.set(f"{_KEY}/{dist.get_rank()}", json.dumps(own))
+    store.set(f"{_KEY}/{dist.get_rank()}", json.dumps([own, fetches_ahead]))
     if not dist.get_rank():
-        found = [store.get(f"{_KEY}/{rank}") for rank in range(dist.get_world_size())]
-        store.set(_KEY, json.dumps([json.loads(batch) for batch in dict.fromkeys(found)]))
-    return [batch for batch in json.loads(store.get(_KEY)) if batch]
+        batches, ahead = zip(*(json.loads(store.get(f"{_KEY}/{rank}")) for rank in range(dist.get_world_size())))
+        # Each once, since the ranks that hold one model between them have the same.
+        store.set(_KEY, json.dumps([list(dict.fromkeys(map(tuple, batches))), any(ahead)]))
+    batches, ahead = json.loads(store.get(_KEY))
+    return list(batches), bool(ahead)
 
 
 def _deals(own: list[int], batches: list[list[int]]) -> dict[Deal, list[int]]:
@@ -71,40 +72,37 @@ def _normalise_each_alone(original: Callable[..., Any], /, *args: Any, **kwargs:
 
 
 class Redeal:
-    def __init__(
-        self, journal: RankJournal, loader: Any, deals: dict[Deal, list[int]], collectives: Collectives, then: Any
-    ) -> None:
-        self._journal, self._loader, self._deals = journal, loader, deals
-        self._collectives, self._then = collectives, then
+    """``then`` is called at its end."""
+
+    def __init__(self, journal: RankJournal, loader: Any, collectives: Collectives, then: Callable[[], None]) -> None:
+        self._journal, self._loader, self._collectives, self._then = journal, loader, collectives, then
+        self._deals: dict[Deal, list[int]] = {}
+        self._rounds: list[Deal | None] = [None]  # what each measures. The first is the one that was under way.
         self._patches = Patches()
         self._round, self._drawn, self._stepped = 0, 0, True
         self._layers: list[LayerOutput] = []
         self._coarse = False
-        self.running = True
+        self.running = False
 
-    @classmethod
-    def start(
-        cls, journal: RankJournal, training: Any, collectives: Collectives, then: Callable[[], None]
-    ) -> Redeal | None:
-        """``None`` where the batches have no indices, or there is nothing to deal. ``then`` is called at its end."""
-        asked = training.asked[max(0, training.drawn - 2)] if training and training.asked else None  # a full one
+    def start(self, asked: Any, fetches_ahead: bool) -> None:
+        """It does not run where a batch has no indices, or there is nothing to deal. ``asked`` are the latest ones."""
         own = []
         with contextlib.suppress(TypeError, ValueError):
             own = [int(index) for index in asked] if isinstance(asked, list) else []
-        journal.go_ahead(journal.park)  # from here a rank may wait for others, which is no hang of the script's
-        try:
-            batches = _batches_of_all_ranks(own)
-            if not own or len(batches) < 2 or min(map(len, batches)) < 2:
-                return None
-            redeal = cls(journal, training.loader, _deals(own, batches), collectives, then)
-            contents = fingerprints(redeal.batch([batch[0] for batch in batches[:2]]))
-        except Exception:  # the dataset may not be readable outside its workers
-            return None
-        journal.trace.write(RedealBegan(f"{len(training.loader.dataset)} {contents}"))
-        redeal.install()
-        return redeal
+        self._journal.go_ahead(self._journal.park)  # from here a rank may wait for others, which is no hang
+        with contextlib.suppress(Exception):  # the dataset may not be readable outside its workers
+            batches, ahead = _of_all_ranks(own, fetches_ahead)
+            if len(batches) > 1 and min(map(len, batches)) > 1:
+                contents = fingerprints(self._batch([batch[0] for batch in batches[:2]]))
+                self._journal.trace.write(RedealBegan(f"{len(self._loader.dataset)} {contents}"))
+                self._deals = _deals(own, batches)
+                self._rounds += [each for deal in Deal for each in [None] * ahead + [deal]]
+                self._install()
+                self.running = True
+        if not self.running:
+            self._then()
 
-    def install(self) -> None:
+    def _install(self) -> None:
         self._patches.around(dataloader._BaseDataLoaderIter, "__next__", self._next)
         self._patches.around(torch.nn.Module, "__call__", self._call)
         self._patches.around(F, "batch_norm", _normalise_each_alone)
@@ -113,7 +111,7 @@ class Redeal:
             with contextlib.suppress(RuntimeError):  # or these patches would have every graph compiled again
                 torch.compiler.set_stance("force_eager")
 
-    def batch(self, indices: list[int]) -> Any:
+    def _batch(self, indices: list[int]) -> Any:
         """Each sample from a seed of its own, so that it is augmented alike on whichever rank it lands."""
         samples = []
         for index in indices:
@@ -129,17 +127,17 @@ class Redeal:
         self._drawn += 1
         if self._stepped:
             self._round, self._stepped, self._layers, self._drawn = self._round + 1, False, [], 0
-        if self._round == len(_ROUNDS) or self._drawn > _MOST_BATCHES:
+        if self._round == len(self._rounds) or self._drawn > _MOST_BATCHES:
             self.running = False
             self._patches.undo()
             self._then()
             return next(iterator)
-        return self.batch(self._deals[next(filter(None, _ROUNDS[self._round :]))])
+        return self._batch(self._deals[next(filter(None, self._rounds[self._round :]))])
 
     def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         exchanges = self._collectives.exchanges
         output = original(module, *args, **kwargs)
-        if _ROUNDS[self._round] and len(self._layers) < _MOST_LAYERS and torch.is_grad_enabled():
+        if self._rounds[self._round] and len(self._layers) < _MOST_LAYERS and torch.is_grad_enabled():
             with contextlib.suppress(Exception):  # it only names the place
                 values = local(next(filter(torch.is_floating_point, tensors_in(output)))).detach()
                 self._coarse |= is_coarse(values)
@@ -152,7 +150,7 @@ class Redeal:
     def in_place_of_a_step(self, optimizer: Any, closure: Any, gradient_of: Callable[[Any, Any], Any]) -> Any:
         with torch.enable_grad():
             loss = closure() if callable(closure) else None
-        self._stepped, deal = True, _ROUNDS[self._round]
+        self._stepped, deal = True, self._rounds[self._round]
         if deal:
             gradients: Iterable[tuple[str, Any]] = (
                 (str(position), gradient_of(optimizer, held)) for position, held in enumerate(held_by(optimizer))

@@ -67,6 +67,7 @@ class Watcher(Recorder):
         self._redeal: Redeal | None = None
         self._fed: set[str] = set()  # the parameters that have had a gradient
         self._steps_alone = 0
+        self._backwards_by_step = [0]  # how many had run after each
         self._evaluated_after = (0, 0)  # so many steps, and loads of weights
 
     def install(self) -> None:
@@ -98,6 +99,7 @@ class Watcher(Recorder):
         return laid_out_like(super().gradient_of(optimizer, parameter), parameter)
 
     def stepped(self, optimizer: Any, step: Step) -> None:
+        self._backwards_by_step.append(self._backwards_by_step[-1] + self._backwards.since_step)
         self._backwards.since_step = 0
         self._registry.has_stepped(optimizer)
         self._journal.advance(steps=self.trace.steps)
@@ -117,10 +119,14 @@ class Watcher(Recorder):
         if variables.FIRST_STEP in os.environ:
             self._journal.park()
         self._loaders.survey()
-        finish = functools.partial(self._loaders.finish, optimizer)
-        self._redeal = Redeal.start(self._journal, self._loaders.training, self._collectives, finish)
-        if not self._redeal:
-            finish()
+        training, finish = self._loaders.training, functools.partial(self._loaders.finish, optimizer)
+        self._redeal = Redeal(self._journal, training and training.loader, self._collectives, finish)
+        if not training or not training.asked:
+            self._redeal.start(None, fetches_ahead=False)  # the other ranks wait to hear that
+            return
+        backwards = self._backwards_by_step[-1] - self._backwards_by_step[training.step]
+        # The batch before the latest is a full one.
+        self._redeal.start(training.asked[max(0, training.drawn - 2)], fetches_ahead=training.drawn != backwards)
 
     def _joined(self) -> None:
         self.trace = self._journal.trace
