@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import pytest
+from test_check_scripts import slow
 
 
 class Case(NamedTuple):
@@ -106,7 +107,9 @@ def test_a_fault_is_named_with_its_step_and_line(name, check, forked, scripts):
         assert result.findings[0]["parameters"] == ["experts.1.weight", "experts.1.bias"]
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.cure])
+@pytest.mark.parametrize(
+    "name", slow((name for name, case in CASES.items() if case.cure), "hf_custom_loss", "pl_last_window")
+)
 def test_the_cured_script_matches(name, check, forked, scripts, work):
     source = (scripts / "cases" / f"{name}.py").read_text()
     assert source.count(CASES[name].cure[0]) == 1
