@@ -45,7 +45,7 @@ def watching_failed(evidence: Evidence) -> Iterator[Found]:
             yield Gap(f"{probe_error.subject} could not be watched ({probe_error.error})", Doubt.NOT_WATCHED)
 
 
-def _why_steps_prove_nothing(evidence: Evidence) -> str:
+def why_steps_prove_nothing(evidence: Evidence) -> str:
     refusal = evidence.job.refusals.write
     counts = [len(trace.steps) for trace in evidence.traces]
     if refusal and not evidence.steps:
@@ -66,7 +66,7 @@ def _why_steps_prove_nothing(evidence: Evidence) -> str:
 
 @rule(Topic.RUN, Needs.A_RANK)
 def steps_prove_nothing(evidence: Evidence) -> Iterator[Found]:
-    reason = _why_steps_prove_nothing(evidence)
+    reason = why_steps_prove_nothing(evidence)
     if reason and not failures(evidence):
         yield Gap(reason, Doubt.NOTHING_COMPARED)
 

@@ -1,1 +1,1 @@
-"""Given a broken invariant: which catalogue entry, and which line. A cause never decides a verdict."""
+"""Given a broken invariant: which catalogue entry, and which line. One with no known cause is still a finding."""

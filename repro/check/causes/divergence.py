@@ -76,7 +76,7 @@ def changed_after_a_step(evidence: Evidence, used_at: str | None) -> Cause:
     if loads:
         return Cause(rank_local_update.BUG, "loads weights", loads[-1].location, advice)
     detail = "uses weights that were changed after the step, and not alike on all ranks"
-    return Cause(rank_local_update.BUG, detail * bool(used_at), used_at, advice)
+    return Cause(rank_local_update.BUG, detail if used_at else "", used_at, advice)
 
 
 def _agree_on(evidence: Evidence, name: str, windows: Windows, tensors: Sequence[Mapping[str, Stored]]) -> bool:

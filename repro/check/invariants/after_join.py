@@ -88,7 +88,7 @@ def steps_after_a_rank_ran_out(evidence: Evidence) -> Iterator[Found]:
             detail = "has that rank go on reporting them as used"
             yield _finding(join_unused_zero_gradient.BUG, step, "parameters that no rank has used move", detail, names)
             return
-        if not replayed.empty:
+        if replayed.finite and not replayed.empty:
             fitted = fit(evidence, replayed)
             if wrong := _wrong_sum(evidence, step, replayed, fitted):
                 yield wrong

@@ -22,6 +22,7 @@ from ...core.events.model import CommHookRegistered
 from ...core.events.sharding import Sharded, StandsFor
 from ...core.outcome import Comparison, Measure
 from ...core.text import some
+from .. import coverage
 from ..causes import ddp_options, divergence, sharding, wrong_mean
 from ..causes.cause import Cause
 from ..causes.unused import moved_by_zeros
@@ -63,7 +64,9 @@ def _scaled_apart(evidence: Evidence, step: FittedStep) -> Finding | Gap | None:
         if evidence.of(GradientDropped) and len(replicas(evidence).models) == evidence.world:
             return Gap(f"{some(names)}: {summary}, which a hand-written backward may make up for")
         line, advice = first.began.collectives.get("all_reduce") or first.began.location, _OWN_SHARDS
-        cause = Cause(gradients_not_averaged.BUG, "steps on them", line, advice * replicas(evidence).split, names)
+        cause = Cause(
+            gradients_not_averaged.BUG, "steps on them", line, advice if replicas(evidence).split else "", names
+        )
         return cause.behind(measure, summary)
     factors = factors_by_shard(replayed) if is_sharded(evidence) else None
     if not factors:
@@ -95,7 +98,7 @@ def _scaled_between_micro_batches(evidence: Evidence, step: FittedStep) -> Cause
 
 def _script_may_have_meant_it(evidence: Evidence, step: FittedStep) -> bool:
     """Whether code of the script's had a hand in the gradient before it was synced, or did the syncing."""
-    if len(evidence.of(GradientHooked)) + len(evidence.of(CommHookRegistered)):
+    if any(evidence.of(kind) for kind in (GradientHooked, CommHookRegistered)):
         return True
     synced = set().union(*peers(evidence), [POOL])
     backwards = step.fed[0].backwards
@@ -120,9 +123,8 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
     if not cause and first_sync and _is_a_count_of_ranks(evidence, first_sync):
         cause = wrong_mean.summing_hook(evidence, first_sync)
     cause = cause or _scaled_between_micro_batches(evidence, step)
-    apart = None if cause else _scaled_apart(evidence, step)
-    if cause or apart:
-        yield apart or cause.behind(seen)  # type: ignore[union-attr]
+    if found := cause.behind(seen) if cause else _scaled_apart(evidence, step):
+        yield found
     elif _script_may_have_meant_it(evidence, step):
         return
     elif POOL in step.fit.measure.parameters and _pool_is_ambiguous(evidence):
@@ -137,9 +139,8 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
             f"the optimizer gets another gradient than the mean of the ranks' own from optimizer step {measure.step} "
             f"(relative difference {measure.error:.2g})"
         )
-        yield Cause(
-            gradient_is_not_the_mean.BUG, "steps on it, for a reason that is not known", step.windows[0].began.location
-        ).behind(measure, summary)
+        detail = "steps on it, for a reason that is not known"
+        yield Cause(gradient_is_not_the_mean.BUG, detail, step.windows[0].began.location).behind(measure, summary)
     yield step.fit.measure
 
 
@@ -222,8 +223,9 @@ def optimizers_get_the_mean(evidence: Evidence) -> Iterator[Found]:
     if fitted.unseen:
         text = f"one process: the gradients of {some(fitted.unseen)} do not come from backward()"
         yield Gap(text, Doubt.GRADIENTS_SET_BY_HAND)
-    elif not fitted.steps and not agreement(evidence).divergence and evidence.steps[0][0].began.pieces:
-        yield Gap(f"{POOL}: no whole round of their steps was watched. Raise --steps", Doubt.NOTHING_COMPARED)
+    elif not fitted.steps and not agreement(evidence).divergence and not coverage.why_steps_prove_nothing(evidence):
+        text = "the mean of the ranks' gradients: no watched step was complete, with finite ones. Raise --steps"
+        yield Gap(text, Doubt.NOTHING_COMPARED)
     elif measures and not fitted.misfit and not agreement(evidence).reduced_in_the_step:
         yield Verified.by("the synced gradient is made up of the ranks' own, at every step", measures)
 

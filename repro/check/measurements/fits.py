@@ -107,7 +107,7 @@ def fit(evidence: Evidence, replayed: Replay) -> Fit:
     unclipped = replayed.unclipped
     for weighed, (when, total) in itertools.product((False, True), totals.items()):
         shares = (factor_between(total, mean),) * len(evidence.traces)
-        if weighed and len(replayed.models) > 1 and numpy.isfinite(mean).all():
+        if weighed and len(replayed.models) > 1:
             shares = _shares_by_replica(evidence, replayed, total)
         measure = replayed.against(total, lambda position, _, shares=shares: shares[position])  # type: ignore[misc]
         if measure.holds:
@@ -146,7 +146,8 @@ def fits(evidence: Evidence) -> Fits:
         replayed = None if windows[0].step.skipped else Replay(evidence, windows, earlier)
         if replayed and replayed.unseen:
             return Fits(tuple(steps), unseen=tuple(replayed.unseen))
-        if replayed and (not replayed.empty or agreement(evidence).reduced_in_the_step):
+        # A script may replace what is not finite. Then there is no mean to compare with.
+        if replayed and replayed.finite and (not replayed.empty or agreement(evidence).reduced_in_the_step):
             steps.append(FittedStep(windows, tuple(earlier), fit(evidence, replayed)))
     return Fits(tuple(steps))
 

@@ -140,6 +140,7 @@ class Replay:
         norms = [] if given is None else self.columns.norms(given).tolist()
         self.unseen = [name_in(name) for name, norm in zip(self.columns.names, norms) if norm and name not in reached]
         self.empty = not any(norms)
+        self.finite = all(numpy.isfinite(row).all() for _, _, row, _ in self._parts)
 
     @property
     def _any_piece(self) -> Stored:

@@ -227,7 +227,8 @@ def _tie_across_stages(evidence: Evidence, starts: Sequence[_Start], labels: Seq
         labels[position][name] = firsts.get(digest, labels[position][name])
         names[labels[position][name]].add(name)
     for position, name, _ in trained:
-        labels[position][name] += _TIED * (len(names[labels[position][name]]) > 1)
+        if len(names[labels[position][name]]) > 1:
+            labels[position][name] += _TIED
 
 
 def _labels(evidence: Evidence, starts: Sequence[_Start], stages: Mapping[int, int]) -> list[dict[str, str]]:

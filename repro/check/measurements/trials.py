@@ -164,11 +164,14 @@ def plan(evidence: Evidence) -> dict[str, Any]:
     grouped, positions = replicas(evidence), range(len(evidence.traces))
     paired = len(grouped.models) // 2 * 2 if can_shift(evidence) else 0
     rounds = [MadeUp.PLAIN, MadeUp.SHIFTED if paired else MadeUp.PLAIN, MadeUp.PLAIN]
-    if is_sharded(evidence):
-        rounds += [MadeUp.HALVED] * bool(on_flat_shards(evidence)) + [MadeUp.UNEVEN] * bool(edited_step(evidence))
+    if on_flat_shards(evidence):
+        rounds.append(MadeUp.HALVED)
+    if is_sharded(evidence) and edited_step(evidence):
+        rounds.append(MadeUp.UNEVEN)
+    models = [grouped.model_of[position] for position in positions]
     return {
         "rounds": [kind.name for kind in rounds],
-        "shifts": [(-1) ** grouped.model_of[each] * (grouped.model_of[each] < paired) for each in positions],
+        "shifts": [(-1) ** model if model < paired else 0 for model in models],
         "stages": [grouped.stages.get(each, 0) for each in positions],
     }
 

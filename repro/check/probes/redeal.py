@@ -96,7 +96,8 @@ class Redeal:
                 contents = fingerprints(self._batch([batch[0] for batch in batches[:2]]))
                 self._journal.trace.write(RedealBegan(f"{len(self._loader.dataset)} {contents}"))
                 self._deals = _deals(own, batches)
-                self._rounds += [each for deal in Deal for each in [None] * ahead + [deal]]
+                for deal in Deal:
+                    self._rounds += [None, deal] if ahead else [deal]
                 self._install()
                 self.running = True
         if not self.running:

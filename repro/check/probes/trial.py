@@ -194,8 +194,9 @@ class Trial(Recorder):
             self._rounds += self._first == tuple(step.gradients)
         self._journal.write(TrialStep(self._kind, self._backwards, norms, tuple(self._limits), self._edit))
         self._backwards, self._fed, self._limits = 0, set(), []
-        for gradient in [tensor.grad for tensor in held if tensor.grad is not None] * (self._kind is MadeUp.HALVED):
-            local(gradient).view(-1)[: local(gradient).numel() // 2] = 0
+        for tensor in held if self._kind is MadeUp.HALVED else ():
+            if tensor.grad is not None:
+                local(tensor.grad).view(-1)[: local(tensor.grad).numel() // 2] = 0
         return step
 
     def stepped(self, optimizer: Any, step: Step) -> None:

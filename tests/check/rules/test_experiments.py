@@ -153,6 +153,11 @@ def test_weights_that_start_uninitialised_are_not_put_down_to_a_division():
     assert "to_empty" in finding.advice
 
 
+def test_gradients_that_the_script_makes_finite_are_not_vouched_for():
+    judged = judge(run(lambda rank: [backward(rank, own=(math.nan, rank, 0.0)), step()]).job)
+    assert [gap.id for gap in judged.gaps] == ["nothing-compared"]
+
+
 def test_a_probe_that_only_one_rank_trains_is_a_gap():
     began, taken = step(trainable=("probe",))
     probe = [dataclasses.replace(began, built="train.py:probe"), dataclasses.replace(taken, optimizer=1)]
