@@ -51,7 +51,7 @@ PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 ON_THE_NEWEST = (
     *("tests/record", "tests/matrix/test_matrix.py", "tests/matrix/test_drift.py"),
     *("tests/fixes", "tests/reproductions/test_what_fixes_preserve.py"),
-    *(f"tests/check/test_{name}.py" for name in ("other_torch", "reference", "sharded", "spelling", "split_models")),
+    *(f"tests/check/test_{name}.py" for name in ("other_torch", "reference", "sharded", "split_models")),
 )
 # What mypy reads. It does not read torch, Lightning or transformers.
 TYPED = (

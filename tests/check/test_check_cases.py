@@ -108,7 +108,8 @@ def test_a_fault_is_named_with_its_step_and_line(name, check, forked, scripts):
 
 
 @pytest.mark.parametrize(
-    "name", slow((name for name, case in CASES.items() if case.cure), "hf_custom_loss", "pl_last_window")
+    "name",
+    slow((name for name, case in CASES.items() if case.cure), "hf_custom_loss", "pl_last_window", "pl_plain_backward"),
 )
 def test_the_cured_script_matches(name, check, forked, scripts, work):
     source = (scripts / "cases" / f"{name}.py").read_text()

@@ -83,7 +83,7 @@ def test_a_comparison_that_cannot_run_is_inconclusive(habit, reason, check, fork
 LAUNCHERS = ("spawn", "ddp", "ddp_spawn", "fabric", "accelerate", "trainer")
 
 
-@pytest.mark.parametrize("launcher", slow(LAUNCHERS, "ddp_spawn", "fabric", "accelerate"))
+@pytest.mark.parametrize("launcher", slow(LAUNCHERS, "spawn", "ddp_spawn", "fabric", "accelerate"))
 def test_each_launcher_matches_and_leaves_the_checkpoints(launcher, check, torchrun, port, scripts, work):
     (work / "out" / "checkpoint-1").mkdir(parents=True)
     (work / "out" / "last.ckpt").write_text("precious")
