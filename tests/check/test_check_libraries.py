@@ -31,12 +31,14 @@ def test_a_sound_run_of_trl_matches(arguments, check, forked, scripts):
         pytest.param("sft --zero 2 --fault local_token_count", "unequal-sample-weights", marks=DEEPSPEED),
         pytest.param("sft --zero 3 --fault token_mean", "unequal-sample-weights", marks=DEEPSPEED),
         ("dpo --fault reference_seed", "weights-differ-at-start"),
-        ("grpo --fault one_seed", "same-noise-on-all-ranks"),
+        ("grpo --fault one_seed", "unsharded-data"),
     ],
 )
 def test_a_fault_planted_in_a_run_of_trl_is_named(arguments, bug, check, forked, scripts):
     result = check(*forked, scripts / "trl_trainers.py", *arguments.split(), options=STEPS)
     assert (result.status, result.verdict, result.bugs) == (1, "mismatch", [bug]), result.text
+    if "grpo" in arguments:
+        assert "generated at random, add the rank to the seed" in result.findings[0]["advice"]
 
 
 @pytest.mark.parametrize(
