@@ -29,6 +29,7 @@ from . import flow, places, variables
 from .compiled_graph import GraphComparison, uses_16_bits, weights_only_read
 from .imports import after_import
 from .journal import RankJournal
+from .tensors import generator_states
 
 _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 _COLLECTIVE = re.compile(r"c10d|collectives|distributed")
@@ -103,7 +104,7 @@ class Compiling:
     def backward_begins(self) -> None:
         if not self._had_a_loss:
             self._had_a_loss = True
-            states = [_random_state(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
+            states = [_random_state(), generator_states()]
             self._journal.write(FirstLoss(hashlib.sha256(pickle.dumps(states)).hexdigest(), self._coarse))
         if not self._told and (self._hides or self._switched_off or flow.declined):
             self._told = True

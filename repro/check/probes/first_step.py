@@ -8,7 +8,7 @@ import torch
 
 from ...core.events.experiments import FirstStep
 from .sketch import flattened, is_coarse
-from .tensors import local
+from .tensors import generator_states, local
 
 _AT_ONCE = 1 << 20  # elements: 8 MB in float64
 
@@ -22,10 +22,6 @@ def _sums(tensor: Any) -> tuple[float, float]:
     return total, squares
 
 
-def _random_state() -> list[Any]:
-    return [torch.get_rng_state().tolist(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
-
-
 class FirstStepProbe:
     def __init__(self) -> None:
         self._inputs: tuple[float, float] | None = None
@@ -35,7 +31,7 @@ class FirstStepProbe:
 
     def model_called(self, inputs: list[Any]) -> None:
         if self._inputs is None and inputs:
-            self._inputs, self._state = _sums(inputs[0]), _random_state()
+            self._inputs, self._state = _sums(inputs[0]), generator_states()
 
     def layer_ran(self, output: Any) -> None:
         if self._drew is None and isinstance(output, torch.Tensor) and output.is_floating_point():
@@ -43,7 +39,7 @@ class FirstStepProbe:
 
     def backward_begins(self) -> None:
         if self._drew is None:
-            self._drew = self._state != _random_state()
+            self._drew = self._state != generator_states()
 
     def event(self, weights: Mapping[str, Any], gradients: Mapping[str, Any]) -> FirstStep:
         return FirstStep(

@@ -78,7 +78,6 @@ class Loaders:
         patches.around(torch.distributed.algorithms.join.Join, "__enter__", self._enter_join)
         self._draws.install(patches)
         self._workers.install(patches)
-        self._journal.on_finish = self.survey
 
     def evaluated(self, digest: Callable[[], str]) -> None:
         """A model is being called without gradients. That tells of the data only where no loader does."""

@@ -14,6 +14,11 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def generator_states() -> list[Any]:
+    """Of torch's global generators, as lists. CUDA's is read only if it is in use, since asking would start it."""
+    return [torch.get_rng_state().tolist(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
+
+
 def held_by(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
