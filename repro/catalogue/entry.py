@@ -38,6 +38,7 @@ class Subject(Enum):
     LOOP = "The training loop"
     PRECISION = "Mixed precision"
     CHECKPOINTS = "Checkpointing and saved files"
+    RESUME = "Saving and resuming"
     DDP = "DDP and its options"
     JOIN = "Join"
     COMPILE = "Compiling and the Python reducer"
@@ -117,6 +118,7 @@ class Bug:
     ``or_else`` are its other symptoms: ranks whose collectives do not match hang or abort, by their tensors' sizes.
     ``example`` is the smallest raw torch cell that it strikes, as ``axis=value`` words. It stands in for a script.
     ``no_diff`` says why there is no change to upstream's source, in words that follow "it has no diff:".
+    ``cures`` has, for a framework's package, the advice in its terms.
     """
 
     id: str
@@ -138,6 +140,7 @@ class Bug:
     or_else: tuple[Verdict, ...] = ()
     example: str = ""
     no_diff: str = ""
+    cures: tuple[tuple[str, str], ...] = ()
     strikes: Callable[[Cell, Traits, Environment], bool] = field(default=lambda cell, traits, stack: False, repr=False)
 
     @property
@@ -156,6 +159,9 @@ class Bug:
         if self.affected:
             return "no change to upstream's source has been proven"
         return "it comes from a script, its settings or its machine, and the catalogue blames no release for it"
+
+    def advice_under(self, framework: str) -> str:
+        return dict(self.cures).get(framework, self.advice)
 
     def signed(self, error: str) -> bool:
         return any(re.search(signature, error) for signature in self.signatures)

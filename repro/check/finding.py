@@ -59,6 +59,9 @@ class Doubt(Word):
     SHARD_UPDATE_UNPROVEN = "shard-update-unproven"
     SHARED_GRADIENTS = "shared-gradients"
     TRAINED_ON_SOME_RANKS = "trained-on-some-ranks"
+    NOTHING_SAVED = "nothing-saved"
+    SAMPLES_UNKNOWN = "samples-unknown"
+    SAVE_RACES_TRAINING = "save-races-training"
     OTHER = "other-gap"
 
 
@@ -115,13 +118,34 @@ class Judgement:
 
 
 @dataclass(frozen=True)
+class Tried:
+    """The job's checkpoint of this ``number``, from 1. It follows a ``step`` and ``micro_batches`` of the next."""
+
+    number: int
+    step: int
+    micro_batches: int
+    path: str
+    saved_at: str | None
+    loaded_at: str | None = None
+
+
+@dataclass(frozen=True)
+class Resume:
+    """``then`` is the resuming command."""
+
+    then: tuple[str, ...]
+    checkpoint: Tried | None = None
+
+
+@dataclass(frozen=True)
 class Check:
-    """``retry`` is the last run with ``fixes`` applied, if one applied."""
+    """``retry`` is the last run with ``fixes`` applied, if one applied. Only ``check-resume`` has a ``resume``."""
 
     command: tuple[str, ...]
     judgement: Judgement
     fixes: tuple[str, ...] = ()
     retry: Judgement | None = None
+    resume: Resume | None = None
 
     @property
     def verified(self) -> bool:

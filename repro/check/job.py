@@ -31,6 +31,9 @@ _GRACE_SECONDS = 5.0  # for the peers of a failed rank to show where they were
 _LAST_STEP_SECONDS = 2.0  # after a refused write, for the other ranks to finish the step that they are in
 _OUTPUT_BYTES = 1 << 20  # from the end: room for every rank's traceback
 
+# Asked at every look at the job. It may end the watching before the ranks have parked.
+HasEnough = Callable[[NodeState, SandboxedCommand], bool]
+
 
 def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
     """Of the whole job. A rank may wait for one that is busy on another node, so no node can tell a hang alone."""
@@ -65,7 +68,10 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
 class _RunningJob:
     """The job's processes on this node, and the latest that each has written, by process id."""
 
-    def __init__(self, launcher: SandboxedCommand, folder: Path, timeout: float, reporter: StepReporter) -> None:
+    def __init__(
+        self, launcher: SandboxedCommand, folder: Path, timeout: float, reporter: StepReporter, has_enough: HasEnough
+    ) -> None:
+        self._has_enough = has_enough
         self._reporter, self._started = reporter, time.monotonic()
         self._launcher, self._folder = launcher, folder
         self._tree = ProcessTree(launcher.pid)
@@ -83,6 +89,8 @@ class _RunningJob:
         states = self.nodes.compare_notes(own)
         if self.nodes.is_guest:  # the head keeps the time too
             return News(self.nodes.stop, progress=time.monotonic())
+        if self._has_enough(own, self._launcher):
+            return News(Stop.ENOUGH)
         return _news(states, self.stalls)
 
     def _state(self) -> NodeState:
@@ -170,6 +178,7 @@ def run(
     access: Access,
     say: Callable[[str], None] = lambda progress: None,
     extra: Mapping[str, str] | None = None,
+    has_enough: HasEnough = lambda node, sandbox: False,
 ) -> WatchedJob:
     """The traces of the result read from ``scratch``, so it must outlive them."""
     folder = scratch.folder
@@ -180,7 +189,7 @@ def run(
     switched = offline.switch(environment, access, folder)
     with open(folder / "output", "ab+") as output:
         launcher = SandboxedCommand(command, scratch, access, environment, output)
-        job = _RunningJob(launcher, folder, timeout, StepReporter(say, steps))
+        job = _RunningJob(launcher, folder, timeout, StepReporter(say, steps), has_enough)
         with contextlib.closing(job.nodes):
             try:
                 stop = supervise(job, timeout)

@@ -29,7 +29,7 @@ def _tail(output: str) -> str:
     return "\n".join(line[:_TAIL_WIDTH] for line in output.strip().splitlines()[-_TAIL_LINES:])
 
 
-def _unjudged(reason: str, output: str = "") -> Judgement:
+def unjudged(reason: str, output: str = "") -> Judgement:
     return Judgement(Verdict.INCONCLUSIVE, reason, not_checked=_NOTHING_CHECKED, output=output)
 
 
@@ -49,19 +49,19 @@ def _why_no_rank_joined(job: WatchedJob) -> str:
     return ""
 
 
-def _without_ranks(evidence: Evidence) -> Judgement:
+def _before_any_rank(evidence: Evidence) -> Judgement:
     job = evidence.job
     if job.refusals.write:
-        return _unjudged(job.refusals.write.explanation)
+        return unjudged(job.refusals.write.explanation)
     for error in job.errors:
         if error.type == CannotWatch.__name__:
             reason = f"{error.message}. That is no fault of the script: update ddp-repro, or check it on another torch"
-            return _unjudged(reason)
+            return unjudged(reason)
     missing = _MISSING.search(job.output)
     own = [error for error in job.errors if error.place.location]
     interrupted = sandbox_causes.behind_error(job, own[0]) if own else sandbox_causes.behind_silence(job)
     if interrupted:
-        return _unjudged(interrupted.text, "" if own else _tail(job.output))
+        return unjudged(interrupted.text, "" if own else _tail(job.output))
     if job.status and missing and not own:
         raise BadInput(f"{next(filter(None, missing.groups()))} does not exist. Check the launch command and folder.")
     if job.status and own:
@@ -70,8 +70,8 @@ def _without_ranks(evidence: Evidence) -> Judgement:
         finding = Finding(bug, summary, "raises it", own[0].place.location, verdict=Verdict.CRASH)
         return Judgement(Verdict.CRASH, summary, findings=(finding,), not_checked=_NOTHING_CHECKED)
     if reason := _why_no_rank_joined(job):
-        return _unjudged(reason, _tail(job.output))
-    return _unjudged(
+        return unjudged(reason, _tail(job.output))
+    return unjudged(
         "the script is not distributed: no process joined a process group of two or more ranks. Start it with its "
         "launcher, as in torchrun --nproc-per-node 2, and without replacing PYTHONPATH"
     )
@@ -104,14 +104,23 @@ def _rule_on_both_runs(evidence: Evidence) -> rulebook.Ruling:
     )
 
 
-def judge(job: WatchedJob) -> Judgement:
+def without_ranks(job: WatchedJob) -> Judgement | None:
+    """The verdict on a job that had no ranks to watch."""
     # From another node, the news comes only in what the launcher passes on of a process's output.
     if job.refusals.outside or STARTED_OUTSIDE in job.output:
-        return _unjudged(STARTED_OUTSIDE)
+        return unjudged(STARTED_OUTSIDE)
+    return None if job.ranks else _before_any_rank(arrange(job))
+
+
+def judge(job: WatchedJob) -> Judgement:
+    if without := without_ranks(job):
+        return without
     evidence = arrange(job)
-    if not job.ranks:
-        return _without_ranks(evidence)
-    ruling, steps = _rule_on_both_runs(evidence), len(evidence.steps)
+    return judgement_of(evidence, _rule_on_both_runs(evidence), len(evidence.steps))
+
+
+def judgement_of(evidence: Evidence, ruling: rulebook.Ruling, steps: int) -> Judgement:
+    job = evidence.job
     if ruling.findings:
         verdict, reason = ruling.findings[0].verdict, ruling.findings[0].summary
     elif ruling.gaps:
@@ -120,7 +129,7 @@ def judge(job: WatchedJob) -> Judgement:
         verdict, reason = Verdict.MATCH, f"no fault found in {steps} step{'s' * (steps != 1)}"
     failures = ending.failures(evidence)
     if failures:
-        unexplained = ruling.findings[0].bug is None and not failures[0].traceback
+        unexplained = bool(ruling.findings) and ruling.findings[0].bug is None and not failures[0].traceback
     else:
         unexplained = bool(job.status) and not job.refusals.write and not ending.job_failure(evidence)
     return Judgement(

@@ -30,6 +30,7 @@ class Topic(IntEnum):
     MISSING_GRADIENTS = auto()
     UPDATES = auto()
     ACCUMULATION = auto()
+    RESUME = auto()
     SCOPE = auto()
 
 

@@ -50,7 +50,7 @@ def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
     for rule in sorted(answers, key=_place_in_output):
         if bugs.isdisjoint(rule.superseded_by):
             standing += answers[rule]
-    return _without_repeats(standing)
+    return ruling(standing)
 
 
 def needs_met(evidence: Evidence) -> set[Needs]:
@@ -73,7 +73,7 @@ def _place_of_measure(measure: Measure) -> tuple[bool, int, int]:
     return not between_ranks, measure.step, list(Comparison).index(measure.comparison)
 
 
-def _without_repeats(standing: Iterable[Found]) -> Ruling:
+def ruling(standing: Iterable[Found]) -> Ruling:
     """Only the first sighting of a bug is kept, and no warning of a bug that is also a finding."""
     findings, gaps, limits, measures = [], [], [], []
     verified = []

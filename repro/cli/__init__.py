@@ -38,6 +38,7 @@ COMMANDS = {
     "hunt": Command("look for faults that the catalogue does not know", libraries.USUAL, libraries.STACK),
     "export": Command("print a cell as a standalone script"),
     "check": Command("watch the first steps of your own script", libraries.USUAL),
+    "check-resume": Command("see whether your job resumes as if it had never stopped", libraries.USUAL),
     "explain": Command("name the bug behind an error or a job log"),
     "fix": Command("run your own script with fixes applied"),
     "bugs": Command("list the known bugs, or show one"),
@@ -49,7 +50,7 @@ COMMANDS = {
     "merge": Command("join the results of shards"),
     "report": Command("show a results file, or write it as HTML"),
 }
-TAKE_A_COMMAND = ("check", "fix", "bisect")
+TAKE_A_COMMAND = ("check", "check-resume", "fix", "bisect")
 # A result's kind is the name of its command, except for these. The page of `report` has the kind of the file it reads.
 OTHER_KINDS = {"merge": "matrix", "report": None}
 INTERRUPTED = 128 + signal.SIGINT
@@ -82,7 +83,7 @@ def _run(arguments: list[str]) -> int:
     if name in TAKE_A_COMMAND and "--" in rest:
         rest, command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     libraries.require(COMMANDS[name].needs, COMMANDS[name].also_wants)
-    module = importlib.import_module(f"{__name__}.{name}")
+    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
     # No abbreviations: a new flag must never make an old command line ambiguous.
     parser = argparse.ArgumentParser(prog=f"ddp-repro {name}", description=COMMANDS[name].summary, allow_abbrev=False)
     module.configure(parser)

@@ -7,6 +7,7 @@ import sys
 
 from ..check import injection, runs
 from ..check.acceptance import Acceptance
+from ..check.finding import Check
 from ..check.sandbox.access import Access
 from ..core.text import printable
 from ..report import check_json, check_text
@@ -28,9 +29,9 @@ def add_sandbox_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unshielded", action="store_true", help="run the job on your real files and network")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, steps_help: str = "optimizer steps to watch") -> None:
     parser.usage = "%(prog)s [options] -- LAUNCH COMMAND ..."
-    parser.add_argument("--steps", type=count, default=STEPS, metavar="N", help=f"optimizer steps to watch ({STEPS})")
+    parser.add_argument("--steps", type=count, default=STEPS, metavar="N", help=f"{steps_help} ({STEPS})")
     parser.add_argument(
         "--timeout",
         type=seconds,
@@ -51,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write the result as a page")
 
 
-def _say(news: str) -> None:
+def say(news: str) -> None:
     print(printable(f"ddp-repro: {news}"), file=sys.stderr, flush=True)
 
 
@@ -59,7 +60,11 @@ def run(options: argparse.Namespace) -> int:
     injection.require_command(options.command, "ddp-repro check")
     acceptance = Acceptance.of(options.allow, options.strict)
     access = Access.of(options.network, options.unshielded)
-    result = runs.check(options.command, options.steps, options.timeout, access, _say)
+    result = runs.check(options.command, options.steps, options.timeout, access, say)
+    return report(result, acceptance, options)
+
+
+def report(result: Check, acceptance: Acceptance, options: argparse.Namespace) -> int:
     document = check_json.document(result, acceptance)
     try:
         write_json(options.json, document)

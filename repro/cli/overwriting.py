@@ -36,10 +36,11 @@ class _Argument:
 def refuse_overwrites(parser: argparse.ArgumentParser, options: argparse.Namespace, kind: str | None) -> None:
     """``kind`` is that of the command's result, or ``None`` if it has the kind of the results that it reads."""
     outputs, inputs = _outputs_and_inputs(parser, options)
+    commands = [*getattr(options, "command", ()), "-c", getattr(options, "then", None) or ""]
     for index, output in enumerate(outputs):
         if os.path.exists(output.path) and not os.path.isfile(output.path):
             continue  # a terminal, a pipe or /dev/null holds nothing to lose
-        problem = _input_lost(output, inputs, getattr(options, "command", ())) or _output_lost(output, outputs[:index])
+        problem = _input_lost(output, inputs, commands) or _output_lost(output, outputs[:index])
         if problem:
             raise BadInput(f"{output.label} {output.path} {problem}. Give {output.label} another file.")
     for output in outputs:

@@ -15,7 +15,7 @@ _JSON = re.compile(r'\s*\{\s*"format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"(\w{1,40})"'
 # The opening of report/templates/base.html. A title alone could be that of someone's own page about ddp-repro.
 _PAGE = re.compile(
     r'<!doctype html>\s*<html lang="en">\s*<head>\s*(?:<(?:meta|link) [^>]*>\s*)+'
-    r"<title>ddp-repro: (suite(?= )|\w+(?=</title>))"
+    r"<title>ddp-repro: (suite(?= )|[\w-]+(?=</title>))"
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import catalogue
 from ..check.acceptance import Acceptance
-from ..check.finding import Check, Finding
+from ..check.finding import Check, Finding, Tried
 
 UNKNOWN_ADVICE = "This is no bug that the catalogue knows. Start from the error and its line; the other ranks follow."
 
@@ -20,6 +20,12 @@ def cause(finding: Finding) -> str:
 
 def advice(finding: Finding) -> str:
     return finding.advice or (finding.bug.advice if finding.bug else UNKNOWN_ADVICE)
+
+
+def checkpoint(tried: Tried) -> str:
+    within = f" and {tried.micro_batches} micro-batches of the next" if tried.micro_batches else ""
+    saved = f" at {tried.saved_at}" if tried.saved_at else ""
+    return f"checkpoint {tried.number}, {tried.path}, saved{saved} after optimizer step {tried.step}{within}"
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -39,8 +45,9 @@ def _finding(finding: Finding) -> dict[str, Any]:
 def document(check: Check, acceptance: Acceptance) -> dict[str, Any]:
     judged, retry = check.judgement, check.retry
     return {
-        "kind": "check",
+        "kind": "check-resume" if check.resume else "check",
         "command": list(check.command),
+        **(dataclasses.asdict(check.resume) if check.resume else {}),
         "verdict": str(judged.verdict),
         "reason": judged.reason,
         "steps": judged.steps,

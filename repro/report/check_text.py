@@ -72,6 +72,8 @@ def render(check: Check, acceptance: Acceptance = _BY_DEFAULT) -> str:
         ranks = f" on {judged.world_size} ranks" if judged.verdict is Verdict.MATCH else ""
         parts.append(wrap(judged.reason + ranks, f"{judged.verdict}: "))
     parts += map(_finding, judged.warnings)
+    if check.resume and check.resume.checkpoint:
+        parts.append(wrap(_near(check_json.checkpoint(check.resume.checkpoint)), "tried: "))
     if check.retry:
         parts.append(_retry(check))
     if judged.output:

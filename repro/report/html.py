@@ -13,9 +13,10 @@ import jinja2
 from markupsafe import Markup
 
 from .. import catalogue
+from ..check.finding import Tried
 from ..core.outcome import Environment, Failure, Measure, Verdict
 from ..core.text import printable
-from . import hunt, matrix_page, plot, summary
+from . import check_json, hunt, matrix_page, plot, summary
 from .document import from_document, structure
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -73,6 +74,7 @@ def _check(document: Mapping[str, Any]) -> str:
     fields = {
         "check": {**lists, "reason": "", **document},
         "verdict": Verdict(document["verdict"]),
+        "tried": check_json.checkpoint(structure(document["checkpoint"], Tried)) if document.get("checkpoint") else "",
         "verified_fixes": fixes.split() if isinstance(fixes, str) else fixes,
         "stack": summary.stack(structure(stack, Environment)) if stack.get("torch") else "",
         "measures": structure(document.get("measures", ()), list[Measure]),

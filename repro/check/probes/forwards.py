@@ -47,14 +47,14 @@ def _prepared_for(ddp: Any) -> Expecting:
     return Expecting.SYNC if ddp.require_backward_grad_sync else Expecting.NO_SYNC
 
 
-def _digest(tensors: Iterable[Any]) -> str:
+def digest(tensors: Iterable[Any]) -> str:
     samples = [tensor for tensor in tensors if not tensor.requires_grad and tensor.numel()]
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for tensor in samples:
         values = (tensor if type(tensor) is torch.Tensor and tensor.numel() <= SMALL else sketch(tensor)).cpu()
         values = flattened(values).contiguous()
-        digest.update(raw_bytes(values))
-    return digest.hexdigest()[:16] if samples else ""
+        hashed.update(raw_bytes(values))
+    return hashed.hexdigest()[:16] if samples else ""
 
 
 def _rows(tensors: list[Any]) -> int:
@@ -216,7 +216,7 @@ class Forwards:
                 self._modes.called(module)
         if not torch.is_grad_enabled():
             if outermost:
-                self._loaders.evaluated(lambda: _digest(tensors_in(arguments, depth=5)))
+                self._loaders.evaluated(lambda: digest(tensors_in(arguments, depth=5)))
             if outermost and not module.training:
                 self._evaluating(module)
             if outermost and not module.training and any(id(module) in w.modules for w in self.wrappers.values()):
@@ -228,11 +228,11 @@ class Forwards:
             tensors = list(tensors_in(arguments, depth=5))
             self.first_step.model_called(tensors)
             if len(self._inputs) < _MOST_INPUTS:
-                self._inputs.append(ModuleInput(_digest(tensors), _rows(tensors), places.here()))
+                self._inputs.append(ModuleInput(digest(tensors), _rows(tensors), places.here()))
             self._note_bypass(module)
         if self._first_layer is None and private_names.read(module, "_parameters") and not module._modules:
             tensors = list(tensors_in(arguments))
-            self._first_layer = ModuleInput(_digest(tensors), _rows(tensors))
+            self._first_layer = ModuleInput(digest(tensors), _rows(tensors))
 
     def _note_bypass(self, module: Any) -> None:
         for ddp, wrapper in list(self.wrappers.items()):

@@ -7,9 +7,11 @@ share of the epoch, and the look at the next epoch.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 import weakref
+import zlib
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -29,6 +31,7 @@ from .survey import Pass
 from .workers import Workers
 
 _MOST_BATCHES = 2000  # of one loader, or without one, so that a long evaluation costs little
+_SPLIT_HEAD = 64  # indices: two random splits do not begin with as many equal ones
 _ASKED = "_ddp_repro_indices"
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
@@ -49,6 +52,13 @@ def _size(sized: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(sized)
     return None
+
+
+def _split(dataset: Any) -> str:
+    if not isinstance(dataset, Subset):
+        return ""
+    head = ascii(list(itertools.islice(dataset.indices, _SPLIT_HEAD)))
+    return f"{zlib.crc32(head.encode()):x} {_split(dataset.dataset)}"
 
 
 class Loaders:
@@ -180,6 +190,7 @@ class Loaders:
             iterable=iterable,
             in_lightning=places.caller().f_globals.get("__name__", "").startswith(_LIGHTNING),
             joined=self._joins > 0,
+            split=_split(loader.dataset),
         )
 
     def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:

@@ -67,6 +67,18 @@ def _parameters_of(module: Any, stand_ins: Mapping[int, Any]) -> dict[str, Any]:
     return found
 
 
+def describe_stack(journal: RankJournal, parameter: Any) -> None:
+    versions = {}
+    for package in _PACKAGES:
+        version = getattr(sys.modules.get(package), "__version__", None)
+        if version:
+            versions[package] = str(version)
+    backend, device = str(dist.get_backend()) if dist.is_initialized() else "", parameter.device.type
+    journal.advance(device=device)
+    device = REHEARSAL if device == "cpu" and rehearsal.wanted() else device
+    journal.write(StackSeen(versions, platform.python_version(), backend, device))
+
+
 class Parameters:
     """``sizes`` has, by id, how many elements each trainable tensor of an optimizer has between the backwards."""
 
@@ -186,18 +198,7 @@ class Parameters:
                 waiting -= owned
         for parameter in unnamed:
             self._recorder.name(parameter, f"tensor{len(self.by_name)}")
-        self.describe_stack(unnamed[0])
-
-    def describe_stack(self, parameter: Any) -> None:
-        versions = {}
-        for package in _PACKAGES:
-            version = getattr(sys.modules.get(package), "__version__", None)
-            if version:
-                versions[package] = str(version)
-        backend, device = str(dist.get_backend()) if dist.is_initialized() else "", parameter.device.type
-        self._journal.advance(device=device)
-        device = REHEARSAL if device == "cpu" and rehearsal.wanted() else device
-        self._journal.write(StackSeen(versions, platform.python_version(), backend, device))
+        describe_stack(self._journal, unnamed[0])
 
     def _add_model(self, module: Any, parameters: Mapping[str, Any]) -> None:
         taken = any(self.by_name.get(name, parameter) is not parameter for name, parameter in parameters.items())

@@ -71,8 +71,12 @@ def caller() -> FrameType:
     return next(frame for frame in frames() if not ours(frame.f_code.co_filename))
 
 
+def is_users_file(file: str) -> bool:
+    return _distance(file) == 0
+
+
 def is_users(frame: FrameType) -> bool:
-    return _distance(frame.f_code.co_filename) == 0
+    return is_users_file(frame.f_code.co_filename)
 
 
 def called_by_user(depth: int) -> bool:

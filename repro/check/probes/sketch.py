@@ -91,7 +91,7 @@ class _Plan:
         self.owners = torch.repeat_interleave(torch.tensor(self.widths, device="cpu"))
 
 
-_plan = functools.lru_cache(maxsize=8)(_Plan)
+_plan = functools.lru_cache(maxsize=32)(_Plan)
 
 
 def _end_to_end(tensors: list[Any]) -> Any:

@@ -26,7 +26,11 @@ class CannotWatch(Exception):
 def _watch(journal: RankJournal) -> None:
     try:
         steps, alone, plan = int(os.environ[STEPS]), variables.ALONE in os.environ, os.environ.get(variables.TRIAL)
-        if plan is None:
+        if variables.RESUME in os.environ:
+            from .resume.watcher import ResumeWatcher
+
+            ResumeWatcher(journal, steps, variables.Launch[os.environ[variables.RESUME]]).install()
+        elif plan is None:
             from .watcher import Watcher
 
             Watcher(journal, steps, alone).install()

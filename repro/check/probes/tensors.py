@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Iterable
 
 import torch
@@ -12,6 +13,13 @@ from . import places
 def local(tensor: Any) -> Any:
     """The part of a DTensor that this rank holds, or a plain tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def address(tensor: Any) -> int:
+    """Equal for a weight and for its entry in a state dict. 0 for what has no memory of its own."""
+    with contextlib.suppress(RuntimeError, AttributeError, ValueError):  # sparse, lazy, or no tensor at all
+        return int(local(tensor).data_ptr())
+    return 0
 
 
 def generator_states() -> list[Any]:

@@ -26,14 +26,13 @@ from .loaders import Loaders
 from .parameters import Parameters
 from .pieces import Pieces
 from .redeal import Redeal
+from .resume.reloads import Reloads
 from .sketch import Sketchbook, is_coarse
 from .tensors import laid_out_like
 from .ties import Ties
 from .updates import Updates
-from .wrapping import Wrapping, watch_the_group
+from .wrapping import STEPS_ALONE_PER_STEP, Wrapping, watch_the_group
 
-# A script may fit something small before it starts its ranks.
-STEPS_ALONE_PER_STEP = 10
 # Following a value slows every operation on it, and what shapes the loss shows in the first steps.
 _FOLLOWED_STEPS = 6
 
@@ -64,6 +63,7 @@ class Watcher(Recorder):
         self._backwards = Backwards(
             journal, self._registry, self._pieces, self._forwards, self._collectives, self._updates
         )
+        self._reloads = Reloads(journal, self)
         self._redeal: Redeal | None = None
         self._fed: set[str] = set()  # the parameters that have had a gradient
         self._steps_alone = 0
@@ -85,6 +85,7 @@ class Watcher(Recorder):
         for part in (self._wrapping, self._backwards, self._loaders, self._forwards, self._collectives, self._updates):
             part.install(self.patches)
         self._ties.install(self.patches)
+        self._reloads.install(self.patches)
         Joins(self._journal).install(self.patches)
         self._journal.on_finish = self._script_ended
         metrics.install(self._journal, self.patches)
@@ -141,6 +142,7 @@ class Watcher(Recorder):
                 self._journal.write(WeightsUsed(places.here(), self._weights()))
 
     def _script_ended(self) -> None:
+        self._reloads.script_ended()
         if self.trace.steps:
             self._journal.write(WeightsUsed(None, self._weights(), at_the_end=True))
         self._loaders.survey()
@@ -197,6 +199,7 @@ class Watcher(Recorder):
             by_value = dict(self._pieces.store((tensor, self.gradient_of(optimizer, tensor)) for tensor in held))
             self._registry.report_held_back(step.gradients)
             self._ties.step_begins(held)
+            self._reloads.step_begins(optimizer)
             if not self.trace.steps:
                 shards.record_the_start(self._journal, members)
                 if self._alone or self._collectives.cuts_the_forward:

@@ -24,7 +24,7 @@ _DEPTH = 4  # a subset's dataset's list of transforms' generator
 _MOST_ITEMS = 32  # a longer list holds samples, not transforms
 
 
-def _state(generator: Any) -> str:
+def state_of(generator: Any) -> str:
     if isinstance(generator, torch.Generator):
         state = generator.get_state().tolist()
     elif hasattr(generator, "get_state"):
@@ -34,13 +34,13 @@ def _state(generator: Any) -> str:
     return hashlib.sha256(pickle.dumps(state)).hexdigest()
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     kind = type(value)
     return kind.__name__ in _GENERATORS and kind.__module__.startswith(("torch", "numpy", "random"))
 
 
 def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if _is_generator(value):
+    if is_generator(value):
         yield name, value
     elif depth and isinstance(value, (list, tuple)):
         for index, item in enumerate(value if len(value) <= _MOST_ITEMS else ()):
@@ -49,7 +49,7 @@ def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         for attribute, item in getattr(value, "__dict__", {}).items():
             yield from _held(f"{name}.{attribute}", item, depth - 1)
         for variable, item in getattr(getattr(type(value), "__getitem__", None), "__globals__", {}).items():
-            if _is_generator(item):
+            if is_generator(item):
                 yield variable, item
 
 
@@ -90,13 +90,13 @@ class Workers:
         self._noted, generators, before = os.getpid(), {}, {}
         with self._noting_failure():
             generators = _generators(fetcher.dataset, fetcher.collate_fn)
-            before = {name: _state(generator) for name, generator in generators.items()}
+            before = {name: state_of(generator) for name, generator in generators.items()}
         batch = original(fetcher, indices)
         with self._noting_failure():
             moves = []
             for name, generator in generators.items():
-                if _state(generator) != before[name]:
-                    moves.append([name, before[name], _state(generator)])
+                if state_of(generator) != before[name]:
+                    moves.append([name, before[name], state_of(generator)])
             (self._folder / f"{os.getpid()}.worker").write_text(json.dumps(moves))
         return batch
 

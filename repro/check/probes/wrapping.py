@@ -17,8 +17,11 @@ from ...record.recorder import Patches
 from . import places
 from .forwards import Forwards, Wrapper
 from .journal import RankJournal
-from .parameters import Parameters
+from .parameters import Parameters, describe_stack
 from .rendezvous import Rendezvous
+
+# A script may fit something small before it starts its ranks.
+STEPS_ALONE_PER_STEP = 10
 
 
 def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[], None]) -> None:
@@ -95,7 +98,7 @@ class Wrapping:
             self._wraps += 1
             self._forwards.wrappers[ddp] = Wrapper(self._wraps, frozenset(map(id, [ddp, *ddp.module.modules()])))
             self._journal.write(self._describe(ddp))
-            self._parameters.describe_stack(next(ddp.module.parameters()))
+            describe_stack(self._journal, next(ddp.module.parameters()))
 
     def _describe(self, ddp: Any) -> Wrapped:
         parameters, trainable, ignored = [], [], []

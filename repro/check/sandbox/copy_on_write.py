@@ -11,7 +11,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..probes.sandbox_hooks import COPIES
@@ -178,6 +178,17 @@ class CopyOnWrite:
             return spot.actual
         _require_write_access(spot.actual)
         return self.to_change(spot, keep_content=not flags & os.O_TRUNC)
+
+    def touched(self) -> Iterator[str]:
+        """The paths that the job has written, made or deleted, and the folders above them."""
+        for parent, folders, files in os.walk(self._copies):
+            yield from (f"{self.as_the_job_knows(parent + '/')}{name}" for name in (*folders, *files))
+        for parent, folders, _ in os.walk(self._gone):
+            if ".gone" in folders:
+                path = parent[len(self._gone) :]
+                yield path
+                for real, names, files in os.walk(path) if os.path.isdir(self._copies + path) else ():
+                    yield from (os.path.join(real, name) for name in (*names, *files))  # it was made again
 
     def entries(self, folder: Spot) -> dict[str, Spot]:
         names = set(os.listdir(folder.actual))

@@ -76,8 +76,19 @@ class SandboxedCommand:
     def poll(self) -> int | None:
         """The command's exit status, once it has one."""
         if self._status is None and select.select([self._socket], [], [], 0)[0]:
-            self._status = int(self._read_line())
+            self._status = json.loads(self._read_line())["status"]
         return self._status
+
+    def keep_files(self) -> None:
+        """Have a snapshot taken, in place of any earlier one."""
+        self._socket.sendall(b".")
+        while "status" in (news := json.loads(self._read_line())):
+            self._status = news["status"]
+        if news["trouble"]:
+            raise CannotRun(
+                f"cannot keep a copy of the checkpoint: {news['trouble']}. Set TMPDIR to a folder that has room for "
+                "the job's files twice."
+            )
 
     def close(self) -> None:
         """The supervisor then kills the job, just as when this process dies."""

@@ -14,7 +14,7 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from . import shared_memory
 from .copy_on_write import KERNEL_FOLDERS
@@ -84,7 +84,8 @@ def _handle(path: str) -> str:
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-def _overlay(folder: str, lower: str, layers: str, unprivileged: bool) -> None:
+def _overlay(folder: str, lower: str, layers: str, unprivileged: bool) -> str:
+    """Returns the folder that takes its writes."""
     layer = f"{layers}/{os.path.basename(tempfile.mkdtemp(dir=layers))}"
     for name in ("upper", "work"):
         os.mkdir(f"{layer}/{name}")
@@ -93,6 +94,7 @@ def _overlay(folder: str, lower: str, layers: str, unprivileged: bool) -> None:
     os.chmod(f"{layer}/upper", stat.S_IMODE(os.stat(lower).st_mode) & ~forbidden)
     options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work"
     _mount(_OUR_SOURCE, folder, "overlay", options=options + (",userxattr" if unprivileged else ""))
+    return f"{layer}/upper"
 
 
 def _is_within(path: str, folders: Iterable[str]) -> bool:
@@ -137,6 +139,7 @@ class Overlay:
         cwd, self._scratch, self._unprivileged = os.getcwd(), scratch, _unshare()
         self._mounts = _mount_points()
         self._real: dict[str, str] = {}  # for each path that is covered, a handle of what lies under it
+        self._uppers: dict[str, str] = {}  # for each of them, the folder that takes its writes
         self._uncovered: list[str] = []
         roots = {root: _handle(root) for root in _own_roots()} if self._unprivileged else {}
         real_scratch, self._layers = _handle(scratch), _layers(scratch, self._unprivileged)
@@ -149,7 +152,7 @@ class Overlay:
         for root, real in roots.items():
             if root not in self._real and _is_within(root, self._real):
                 with contextlib.suppress(OSError):
-                    _overlay(root, real, self._layers, self._unprivileged)
+                    self._uppers[root] = _overlay(root, real, self._layers, self._unprivileged)
                     self._real[root] = real
         _mount(real_scratch, scratch, flags=_BIND | _RECURSIVE)
         for mount in _mount_points().difference(self._real):
@@ -175,7 +178,7 @@ class Overlay:
             with contextlib.suppress(OSError):  # out of the job's reach too
                 mounts[mount] = _handle(mount)
         try:
-            _overlay(folder, real, self._layers, self._unprivileged)
+            self._uppers[folder] = _overlay(folder, real, self._layers, self._unprivileged)
         except OSError:  # as in a user namespace, which may not look under another's mount points
             _mount(folder, folder, flags=_BIND | _RECURSIVE)
             self._uncovered.append(folder)
@@ -194,13 +197,26 @@ class Overlay:
         view = f"{self._scratch}/shared"
         os.makedirs(view, exist_ok=True)
         try:
-            _overlay(view, _handle(shared_memory.FOLDER), self._layers, self._unprivileged)
+            self._uppers[shared_memory.FOLDER] = _overlay(
+                view, _handle(shared_memory.FOLDER), self._layers, self._unprivileged
+            )
         except OSError:
             view = shared_memory.FOLDER
             self._uncovered += files
         for path in files:
             with contextlib.suppress(FileNotFoundError):
                 _mount(os.path.join(view, os.path.basename(path)), path, flags=_BIND)
+
+    def touched(self) -> Iterator[str]:
+        """The paths that the job has written, made or deleted, and the folders above them."""
+        for folder, upper in self._uppers.items():
+            real = self._real.get(folder, folder)
+            for parent, folders, files in os.walk(upper):
+                within, names = parent[len(upper) :], {*folders, *files}
+                # A folder that was deleted and made again hides its old content without a mark for each entry.
+                with contextlib.suppress(OSError):
+                    names |= set(os.listdir(real + within)).difference(os.listdir(folder + within)) if within else set()
+                yield from (f"{folder}{within}/{name}" for name in names)
 
     def private_path(self) -> str:
         """A new path that no process outside this view can see."""

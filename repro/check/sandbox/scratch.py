@@ -18,6 +18,7 @@ from . import shared_memory
 from .shared_memory import SharedMemory
 
 _PREFIX = "ddp-"  # short, because sockets are made in it
+TEMPORARY = "tmp"  # in it: the job's temporary folder, where no overlay covers the usual one
 _LONGEST_TMPDIR = 60  # a socket's path has 107 bytes, and programs such as a DataLoader add up to 40 of their own
 # Compilers and drivers fill these, and run or load what they wrote.
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
@@ -77,7 +78,7 @@ def create() -> Iterator[Scratch]:
 
 def stand_ins(folder: str, memory: SharedMemory) -> dict[str, str]:
     """Returns the variables that give a job real folders for what needs one, where no overlay takes its writes."""
-    temporary, usual = os.path.join(folder, "tmp"), os.environ.get("TMPDIR", "")
+    temporary, usual = os.path.join(folder, TEMPORARY), os.environ.get("TMPDIR", "")
     os.mkdir(temporary)
     with contextlib.suppress(OSError):
         for name in os.listdir(usual):  # a cluster's job may find its data there

@@ -21,26 +21,29 @@ def entry_of(path: str) -> str:
 
 
 class SharedMemory:
-    """``kept`` are the paths of the entries that are shielded: at first, those from before the job."""
+    """``kept`` are the paths of the entries that are shielded: at first, those from before the job.
+
+    The job has ``added`` the others.
+    """
 
     def __init__(self) -> None:
         paths = [f"{FOLDER}/{name}" for name in os.listdir(FOLDER)] if os.path.isdir(FOLDER) else []
         self.kept = {path for path in paths if not path.startswith(_NEVER_SHIELDED)}
-        self._added: set[str] = set()
+        self.added: set[str] = set()
 
     def note_new(self, path: str) -> None:
         """The job is about to make ``path``, which does not exist."""
         if path == entry_of(path) and path not in self.kept:
-            self._added.add(path)
+            self.added.add(path)
 
     def came_from_outside(self, path: str) -> bool:
         """Whether another program has made it since the job began."""
         entry = entry_of(path)
-        is_known = entry in self.kept or entry in self._added or entry.startswith(_NEVER_SHIELDED)
+        is_known = entry in self.kept or entry in self.added or entry.startswith(_NEVER_SHIELDED)
         return not is_known and os.path.lexists(entry)
 
     def tidy(self) -> None:
-        for path in self._added:
+        for path in self.added:
             with contextlib.suppress(OSError):
                 os.unlink(path)
             shutil.rmtree(path, ignore_errors=True)

@@ -1,12 +1,14 @@
 """The process above a job. It sets up the sandbox, answers the job's calls, and kills it once the controller has gone.
 
 Its standard input is a socket to the controller. It sends a line of JSON that says whether there is an overlay, or why
-there is no sandbox, and later a line with the command's exit status.
+there is no sandbox, and later a line with the command's exit status. Sent a byte, it keeps a snapshot of the job's
+files, and answers with a line.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import queue
@@ -22,7 +24,7 @@ import psutil
 
 from ...core.errors import CannotRun
 from ..probes import sandbox_hooks
-from . import kernel, levels, seccomp, signals, syscalls
+from . import kernel, levels, seccomp, signals, snapshot, syscalls
 from .access import Access, Host
 from .files import Files
 from .levels import Sandbox
@@ -39,6 +41,7 @@ class _Calls:
     def __init__(self, folder: str, sandbox: Sandbox, access: Access, memory: SharedMemory) -> None:
         self._files = Files(folder, sandbox.layer, sandbox.overlay, memory)
         self.network = Network(folder, access, sandbox.overlay)
+        self.keep_files = functools.partial(snapshot.keep, folder, sandbox, memory)
 
     def serve(self, request: seccomp.Notification) -> None:
         if request.number in syscalls.OF_SIGNALS:
@@ -61,7 +64,7 @@ def _hold_calls(reads_too: bool, supervisor: socket.socket) -> None:
     sender.join()
 
 
-def _become(command: tuple[str, ...], sandbox: Sandbox | None, supervisor: socket.socket) -> NoReturn:
+def _become(command: tuple[str, ...], folder: str, sandbox: Sandbox | None, supervisor: socket.socket) -> NoReturn:
     try:
         if _LINUX:
             kernel.die_with_parent()
@@ -71,6 +74,7 @@ def _become(command: tuple[str, ...], sandbox: Sandbox | None, supervisor: socke
         os.setsid()  # a script's `kill 0` must not reach the supervisor
         if sandbox and sandbox.holds_calls:
             _hold_calls(not sandbox.overlay, supervisor)
+        snapshot.put_back(folder)
         os.execvp(command[0], command)
     except OSError as error:
         print(f"cannot start {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
@@ -78,12 +82,12 @@ def _become(command: tuple[str, ...], sandbox: Sandbox | None, supervisor: socke
         os._exit(1)
 
 
-def _start(command: tuple[str, ...], sandbox: Sandbox | None) -> tuple[int, list[int]]:
+def _start(command: tuple[str, ...], folder: str, sandbox: Sandbox | None) -> tuple[int, list[int]]:
     """Returns the command's process id, and the descriptor on which its calls arrive, if they do."""
     ours, theirs = socket.socketpair()
     child = os.fork()
     if not child:
-        _become(command, sandbox, theirs)
+        _become(command, folder, sandbox, theirs)
     theirs.close()
     return child, socket.recv_fds(ours, 1, 1)[1]
 
@@ -92,7 +96,7 @@ def _reap(command: int, controller: socket.socket) -> None:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == command:
-                controller.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+                _tell(controller, status=os.waitstatus_to_exitcode(ended[1]))
 
 
 def _watch(command: int, listeners: list[int], calls: _Calls | None, controller: socket.socket) -> None:
@@ -109,8 +113,10 @@ def _watch(command: int, listeners: list[int], calls: _Calls | None, controller:
     while True:
         for source, events in sources.poll(1000 * _TICK_SECONDS):
             if source == controller.fileno():
-                return
-            if source == wakeups:
+                if not calls or not controller.recv(1):
+                    return
+                _tell(controller, trouble=calls.keep_files())
+            elif source == wakeups:
                 os.read(wakeups, 4096)
                 _reap(command, controller)
             elif not events & select.POLLIN:  # the job's last process has ended
@@ -158,7 +164,7 @@ def main(folder: str, lock: str, allowed: str, *command: str) -> None:
     _tell(controller, overlay=bool(sandbox and sandbox.overlay))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
-        child, listeners = _start(command, sandbox)
+        child, listeners = _start(command, folder, sandbox)
         _watch(child, listeners, _Calls(folder, sandbox, access, memory) if sandbox else None, controller)
     finally:
         _kill_the_job()

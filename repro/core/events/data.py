@@ -32,7 +32,7 @@ class PassBegan(Event):
     """``length`` is in batches, and ``samples`` is the dataset's. ``workers`` are counted only for an iterable one.
 
     ``dealt`` is the number of processes among which accelerate deals out the sampler's batches. The pass is ``joined``
-    if the script has entered a ``Join``.
+    if the script has entered a ``Join``. ``split`` is a digest of the indices of a ``Subset``.
     """
 
     loader: int
@@ -46,6 +46,7 @@ class PassBegan(Event):
     samples: int | None = None
     in_lightning: bool = False
     joined: bool = False
+    split: str = ""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..frames import waits_in
 from . import Event
+from .resume import Hold, Position
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Status:
     two forwards, before any backward.
 
     ``advanced`` is when ``progress`` last grew. ``arrival`` is set once it waits to form its process group.
+
+    Under ``check-resume``, all that a rank saves up to the position that it has ``reached`` is written.
     """
 
     progress: int = 0
@@ -74,6 +77,8 @@ class Status:
     experimenting: bool = False
     advanced: float = 0.0
     arrival: Membership | None = None
+    reached: Position | None = None
+    hold: Hold | None = None
 
 
 @dataclass(frozen=True)

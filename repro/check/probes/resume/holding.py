@@ -1,0 +1,29 @@
+"""Holds a rank that has saved, until the controller has kept the job's files. ``resume/keeper.py`` is the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+
+from ....core.events.resume import Hold, Position
+from ..journal import RankJournal
+
+# In the scratch folder: as JSON, the steps and backwards of the position up to which ranks may go on.
+RELEASED = "released"
+_POLL_SECONDS = 0.01
+
+
+def _released(journal: RankJournal) -> Position:
+    with contextlib.suppress(FileNotFoundError):
+        return Position(*json.loads((journal.folder / RELEASED).read_text()))
+    return Position()
+
+
+def hold(journal: RankJournal, at: Hold) -> None:
+    if _released(journal) < at.position:
+        journal.advance(reached=at.position, hold=at)
+        journal.beat()
+        while _released(journal) < at.position:
+            time.sleep(_POLL_SECONDS)
+        journal.advance(hold=None)

@@ -1,0 +1,73 @@
+"""Chooses a checkpoint of the first launch, keeps the files once every rank has written its part, and ends it.
+
+A rank that has saved holds before its next backward. ``probes/resume/holding.py`` is that end.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ...core.events.nodes import NodeState
+from ...core.events.process import Heartbeat
+from ...core.events.resume import Hold, Position
+from ..probes.rendezvous import ALL_HERE, publish
+from ..probes.resume.holding import RELEASED
+from ..sandbox.launcher import SandboxedCommand
+
+# Enough for optimizers that take turns to step twice each, and to see a schedule move.
+STEPS_AFTER = 5
+_BLOCKED_SECONDS = 2.0  # several heartbeats, so that the stack is no old one
+_FOR_GOOD = Position(sys.maxsize)
+
+
+def _has_written(heartbeat: Heartbeat, position: Position) -> bool:
+    """A pipeline's earlier stage gets to no backward while a later one holds. It waits in a collective."""
+    status = heartbeat.status
+    if status.reached and status.reached >= position:
+        return True
+    return bool(heartbeat.place.collective) and time.time() - status.advanced > _BLOCKED_SECONDS
+
+
+class Keeper:
+    """``wanted`` counts the job's checkpoints from 1. Without it, the first one with an optimizer's state is taken,
+    since a job may also export its best weights. If none has any, the first of all stays.
+    """
+
+    def __init__(
+        self, folder: Path, wanted: int | None, steps: int, real_files: bool, say: Callable[[str], None]
+    ) -> None:
+        self._folder, self._wanted, self._steps, self._real_files, self._say = folder, wanted, steps, real_files, say
+        self.seen: list[Position] = []
+        self.kept: Position | None = None
+        self.on_several_nodes = self._decided = False
+
+    def has_enough(self, node: NodeState, sandbox: SandboxedCommand) -> bool:
+        self.on_several_nodes = len(node.ranks) < node.world and (self._folder / ALL_HERE).exists()
+        holds = [heartbeat.status.hold for heartbeat in node.running if heartbeat.status.hold]
+        position = min((hold.position for hold in holds if hold.position not in self.seen), default=None)
+        if position and len(node.ranks) == node.world and all(_has_written(each, position) for each in node.running):
+            self._consider(Hold(position, any(h.with_optimizer for h in holds if h.position == position)), sandbox)
+        if self.on_several_nodes or not node.running:
+            return self.on_several_nodes
+        steps = min(heartbeat.status.steps for heartbeat in node.running)
+        if self._real_files and self.kept and node.parked:  # at its next save
+            return steps >= max(heartbeat.status.steps for heartbeat in node.running)
+        may_come_yet = not self._decided and (steps <= self._steps or position is not None)
+        return not may_come_yet and (not self.kept or steps >= self.kept.steps + STEPS_AFTER)
+
+    def _consider(self, hold: Hold, sandbox: SandboxedCommand) -> None:
+        self.seen.append(hold.position)
+        is_chosen = len(self.seen) == self._wanted if self._wanted else hold.with_optimizer or self._real_files
+        too_late = hold.position > Position(self._steps)
+        if not too_late and (is_chosen or not (self._wanted or self.kept)):
+            self._say(f"keeping the checkpoint of optimizer step {hold.position.steps}")
+            if not self._real_files:
+                sandbox.keep_files()
+            self.kept = hold.position
+        self._decided = is_chosen or too_late
+        released = _FOR_GOOD if self._decided else hold.position
+        publish(self._folder / RELEASED, json.dumps([released.steps, released.backwards]).encode())
