@@ -75,12 +75,12 @@ def train_small_tensors(options: argparse.Namespace) -> None:
     torch.distributed.destroy_process_group()
 
 
-def measure(command: list[str]) -> dict[str, float]:
+def measure(command: list[str], folder: str | None = None) -> dict[str, float]:
     """The ranks are killed and never waited for, so their processor time is read while they run."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryDirectory() as home:
         started, peak, own_peak, scratch, seconds = time.perf_counter(), 0, 0, 0, {}
         variables = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": home}
-        job = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables)
+        job = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables, cwd=folder)
         while job.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 processes = [job, *job.children(recursive=True)]
@@ -110,12 +110,12 @@ def describe(run: dict[str, float]) -> str:
     ).format_map(run)
 
 
-def launch_command() -> list[str]:
+def launch_command(script: str = __file__) -> list[str]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    return [*torchrun, f"--master-port={port}", os.path.abspath(__file__), *sys.argv[1:]]
+    return [*torchrun, f"--master-port={port}", os.path.abspath(script), *sys.argv[1:]]
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 HEAD_BYTES = 1 << 20
 # Many programs' files have a "kind" or a "format". Ours open with both, in this order: see files.write_json.
-_JSON = re.compile(r'\s*\{\s*"format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"(\w{1,40})"')
+_JSON = re.compile(r'\s*\{\s*"format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"([\w-]{1,40})"')
 # The opening of report/templates/base.html. A title alone could be that of someone's own page about ddp-repro.
 _PAGE = re.compile(
     r'<!doctype html>\s*<html lang="en">\s*<head>\s*(?:<(?:meta|link) [^>]*>\s*)+'

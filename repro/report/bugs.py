@@ -69,6 +69,7 @@ def details(bug: Bug) -> str:
         ("trigger", bug.trigger),
         ("versions", versions(bug)),
         ("advice", bug.advice),
+        *(("", f"With {framework}: {cure}") for framework, cure in bug.cures),
         (bug.fix.kind, bug.fix.description) if bug.fix else ("fix", "no patch; follow the advice"),
         ("cost", bug.fix.cost if bug.fix else ""),
         ("it needs", f"torch{bug.fix.releases}" if bug.fix and bug.fix.releases else ""),

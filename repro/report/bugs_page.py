@@ -70,6 +70,7 @@ def _section(bug: Bug) -> Iterator[str]:
         "Trigger": bug.trigger,
         "Versions": versions(bug) if bug.affected else "",
         "Advice": bug.advice,
+        **{f"With `{framework}`": cure for framework, cure in bug.cures},
         kind.capitalize(): f"{bug.fix.description}." if bug.fix else "",
         f"Cost of the {kind}": bug.fix.cost if bug.fix else "",
         "Original stack": original_stack(bug),

@@ -26,4 +26,8 @@ def identify(error: Error, evidence: Evidence, clue: str = "") -> Bug | None:
 
 
 def first_sentence(error: Error) -> str:
-    return shortened(re.split(r"(?<=[a-z]{2}\.) (?=[A-Z])", error.text, maxsplit=1)[0], _LONGEST_SENTENCE)
+    """Or the last line of a traceback that the message opens with, as a distributed checkpoint's does."""
+    sentence = re.split(r"(?<=[a-z]{2}\.) (?=[A-Z])", error.text, maxsplit=1)[0]
+    if "Traceback (most recent call last)" in sentence:
+        sentence = f"{error.type}: {error.message.strip().splitlines()[-1]}"
+    return shortened(sentence, _LONGEST_SENTENCE)

@@ -251,8 +251,8 @@ class RankJournal:
             def run_and_report() -> None:
                 try:
                     run()
-                except Exception as error:
-                    if self.active or self.ahead:
+                except BaseException as error:  # a distributed checkpoint's error is no Exception
+                    if (self.active or self.ahead) and not isinstance(error, (SystemExit, KeyboardInterrupt)):
                         self.raised(error, final=True)
                     raise
                 finally:

@@ -52,7 +52,10 @@ def _why_no_checkpoint(job: WatchedJob, wanted: int | None, limit: int) -> str:
         return job.refusals.write.explanation
     steps, saves = min(_steps(job), limit), [str(each.steps) for each in _positions(job) if each.steps <= limit]
     if not steps:
-        return "the script never stepped a torch.optim optimizer, so there is nothing to resume"
+        return (
+            "the script never stepped a torch.optim optimizer, so there is nothing to resume. If it found the "
+            "checkpoint of a finished run, give it an empty output folder"
+        )
     more = "" if job.finished else ", or raise --steps"
     if wanted and saves:
         return (
@@ -67,7 +70,7 @@ def _why_no_checkpoint(job: WatchedJob, wanted: int | None, limit: int) -> str:
 
 def first_launch(job: WatchedJob, keeper: Keeper, wanted: int | None, limit: int) -> Judgement | None:
     """The verdict, if this launch leaves nothing to resume from or to compare with."""
-    if keeper.on_several_nodes:
+    if job.sandboxes > 1:
         return unjudged(
             "the job runs on several nodes, whose sandboxes share no files. Run check-resume with all ranks on one node"
         )

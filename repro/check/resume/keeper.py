@@ -41,18 +41,19 @@ class Keeper:
         self, folder: Path, wanted: int | None, steps: int, real_files: bool, say: Callable[[str], None]
     ) -> None:
         self._folder, self._wanted, self._steps, self._real_files, self._say = folder, wanted, steps, real_files, say
-        self.seen: list[Position] = []
+        self._seen: list[Position] = []
         self.kept: Position | None = None
-        self.on_several_nodes = self._decided = False
+        self._decided = False
 
     def has_enough(self, node: NodeState, sandbox: SandboxedCommand) -> bool:
-        self.on_several_nodes = len(node.ranks) < node.world and (self._folder / ALL_HERE).exists()
+        if len(node.ranks) < node.world and (self._folder / ALL_HERE).exists():  # the others are on another node
+            return True
         holds = [heartbeat.status.hold for heartbeat in node.running if heartbeat.status.hold]
-        position = min((hold.position for hold in holds if hold.position not in self.seen), default=None)
+        position = min((hold.position for hold in holds if hold.position not in self._seen), default=None)
         if position and len(node.ranks) == node.world and all(_has_written(each, position) for each in node.running):
             self._consider(Hold(position, any(h.with_optimizer for h in holds if h.position == position)), sandbox)
-        if self.on_several_nodes or not node.running:
-            return self.on_several_nodes
+        if not node.running:
+            return False
         steps = min(heartbeat.status.steps for heartbeat in node.running)
         if self._real_files and self.kept and node.parked:  # at its next save
             return steps >= max(heartbeat.status.steps for heartbeat in node.running)
@@ -60,8 +61,8 @@ class Keeper:
         return not may_come_yet and (not self.kept or steps >= self.kept.steps + STEPS_AFTER)
 
     def _consider(self, hold: Hold, sandbox: SandboxedCommand) -> None:
-        self.seen.append(hold.position)
-        is_chosen = len(self.seen) == self._wanted if self._wanted else hold.with_optimizer or self._real_files
+        self._seen.append(hold.position)
+        is_chosen = len(self._seen) == self._wanted if self._wanted else hold.with_optimizer or self._real_files
         too_late = hold.position > Position(self._steps)
         if not too_late and (is_chosen or not (self._wanted or self.kept)):
             self._say(f"keeping the checkpoint of optimizer step {hold.position.steps}")

@@ -11,6 +11,8 @@ from typing import Mapping
 from ..stored import Stored
 from . import Event
 
+TORCH_GENERATORS = ("torch's generator", "torch's CUDA generator")
+
 
 @dataclass(frozen=True, order=True)
 class Position:
@@ -62,25 +64,44 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class RandomState:
+    """The states of the ``TORCH_GENERATORS`` that are in use, and the seed that torch was last given."""
+
+    generators: tuple[bytes, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class LentRandomState(Event):
+    """For a resumed rank's first forward. ``only_with`` are the inputs that it must have, if its place is in doubt."""
+
+    state: RandomState
+    only_with: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
 class MicroBatch(Event):
     """The forwards that lead to one backward.
 
     ``inputs`` has a digest of each tensor that a model was called with, and ``rows`` a fingerprint of each sample.
     ``holders`` are the buffers and small tensors from before the first forward, which may change them. Gradients are
-    ``carried`` if the weights had any by then.
+    ``carried`` if the weights had any by then. ``random`` is the script's own state, after which it may have
+    ``borrowed`` the unbroken run's.
     """
 
     inputs: tuple[str, ...] = ()
     rows: tuple[str, ...] = ()
     holders: tuple[Holder, ...] = ()
     carried: bool = False
+    random: RandomState | None = None
+    borrowed: bool = False
 
 
 @dataclass(frozen=True)
 class StateSeen(Event):
     """As an optimizer is about to step. ``generators`` are digests of their states. ``epoch`` is Lightning's.
 
-    The step is ``coarse`` if a model has computed in fewer bits than float32.
+    The step is ``coarse`` if a model has computed in fewer bits than float32. ``seed`` is torch's latest.
     """
 
     optimizer: OptimizerState
@@ -89,6 +110,7 @@ class StateSeen(Event):
     loss_scale: Mapping[str, float] = field(default_factory=dict)
     epoch: int | None = None
     coarse: bool = False
+    seed: int = 0
 
 
 @dataclass(frozen=True)

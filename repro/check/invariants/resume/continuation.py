@@ -18,7 +18,7 @@ from ....catalogue.entries import (
 from ...finding import Doubt, Finding, Gap, Limit, Verified
 from ...rule import Found
 from . import distances, optimizer, randomness, samples, untrained
-from .samples import Place, Samples
+from .samples import Noise, Place, Samples
 from .steps import Checkpoint, RankRuns, TrainingStep
 
 # The same kernels get the same numbers, so only the order of a sum may differ: DDP rebuilds its buckets after the first
@@ -39,14 +39,14 @@ def _gradient_error(unbroken: TrainingStep, resumed: TrainingStep) -> tuple[floa
 def _starts_from_scratch(checkpoint: Checkpoint, runs: RankRuns) -> bool:
     unbroken, resumed = runs.pairs[0]
     expected, found, start = unbroken.state.optimizer, resumed.state.optimizer, runs.first_launch[0]
-    state_is_back = expected.state and not optimizer.state_difference(expected, found)
-    inputs = [[batch.seen.inputs for batch in step.batches] for step in (start, resumed)]
-    if state_is_back or not optimizer.weights_difference(expected, found):
+    if not optimizer.weights_difference(expected, found) or optimizer.state_difference(start.state.optimizer, found):
         return False
-    as_at_the_start = not optimizer.weights_difference(start.state.optimizer, found)
-    if checkpoint.loaded_at:
-        return as_at_the_start and inputs[0] == inputs[1]
-    return as_at_the_start or not optimizer.state_difference(start.state.optimizer, found)
+    # Without a seed, a new model is about as far from the trained one as that is large.
+    distance = distances.total_distance(expected.weights, found.weights)
+    is_unrelated = distance > distances.total_norm(expected.weights) / 2
+    is_new = is_unrelated or not optimizer.weights_difference(start.state.optimizer, found)
+    inputs = [[batch.seen.inputs for batch in step.batches] for step in (start, resumed)]
+    return not checkpoint.loaded_at or (is_new and (bool(expected.state) or inputs[0] == inputs[1]))
 
 
 def _window(checkpoint: Checkpoint, runs: RankRuns, place: Place, noisy: bool) -> Iterator[Found]:
@@ -122,7 +122,7 @@ def _trajectory(checkpoint: Checkpoint, ranks: Sequence[RankRuns]) -> Iterator[F
         yield from untrained.as_updated(checkpoint, ranks[0], index) if index else ()
 
 
-def _state(checkpoint: Checkpoint, runs: RankRuns, first_rank: RankRuns) -> Iterator[Found]:
+def _state(checkpoint: Checkpoint, runs: RankRuns, ranks: Sequence[RankRuns]) -> Iterator[Found]:
     for unbroken, resumed in runs.first_of_each_optimizer:
         expected, found = unbroken.state.optimizer, resumed.state.optimizer
         if not distances.are_alike(expected.weights, found.weights):
@@ -131,8 +131,8 @@ def _state(checkpoint: Checkpoint, runs: RankRuns, first_rank: RankRuns) -> Iter
             yield checkpoint.lost(resume_differs.BUG, summary, unbroken.number, names)
             return
         yield from optimizer.weights_and_state(checkpoint, expected, found, unbroken.number, runs.rank)
-    yield from untrained.as_loaded(checkpoint, runs, first_rank)
-    yield from optimizer.schedule(checkpoint, runs)
+    yield from untrained.as_loaded(checkpoint, runs, ranks[0])
+    yield from optimizer.schedule(checkpoint, runs, ranks)
     yield from optimizer.loss_scale(checkpoint, runs)
     stepped = {unbroken.state.optimizer.number for unbroken, _ in runs.pairs}
     if any(step.state.optimizer.number not in stepped for step in runs.before):
@@ -148,17 +148,18 @@ def compare(checkpoint: Checkpoint, ranks: Sequence[RankRuns], only_the_state: b
     if all(_starts_from_scratch(checkpoint, runs) for runs in ranks):
         summary = "the resumed run starts from scratch: it has neither the weights nor the optimizer of the checkpoint"
         return [checkpoint.lost(resume_from_scratch.BUG, summary, ranks[0].unbroken[0].number)]
-    found = [each for runs in ranks for each in _state(checkpoint, runs, ranks[0])]
+    found = [each for runs in ranks for each in _state(checkpoint, runs, ranks)]
     if only_the_state:
         return found
-    other_state, other_noise = _faults(found), any(map(randomness.lost, ranks))
-    backwards = checkpoint.saved.position.backwards
-    places = [samples.compare(runs, ranks, backwards, other_state or other_noise) for runs in ranks]
-    noisy = other_noise or any(place.samples is Samples.ALTERED for place in places)
-    same_gradients = all(error <= bound for runs in ranks for error, bound in map(_gradient_error, *zip(*runs.pairs)))
-    identical = same_gradients and all(place.samples is Samples.IDENTICAL for place in places)
-    if not identical or not other_noise:  # numbers that change nothing are no part of training
-        found += randomness.compare(checkpoint, ranks)
+    other_state, other_noise = _faults(found), any(map(randomness.differing, ranks))
+    borrowed, backwards = any(map(randomness.made_up_for, ranks)), checkpoint.saved.position.backwards
+    noise = Noise.OTHER if other_state or other_noise else Noise.OTHER_AT_FIRST if borrowed else Noise.SAME
+    places = [samples.compare(runs, ranks, backwards, noise) for runs in ranks]
+    same_inputs = all(place.samples is Samples.IDENTICAL for place in places)
+    noisy = other_noise or (borrowed and not same_inputs) or any(place.samples is Samples.ALTERED for place in places)
+    errors = [_gradient_error(*pair) for runs in ranks for pair in runs.pairs]
+    identical = same_inputs and all(error <= bound for error, bound in errors)
+    found += randomness.compare(checkpoint, ranks, without_effect=identical)
     for runs, place in zip(ranks, places):
         found += _data(checkpoint, runs, place)
         if place.skipped and place.samples is not Samples.OTHER:
@@ -167,4 +168,8 @@ def compare(checkpoint: Checkpoint, ranks: Sequence[RankRuns], only_the_state: b
         return found
     if (noisy and not identical) or any(place.samples is Samples.UNKNOWN for place in places):
         return [*found, Limit("the gradients, and so any state that only they show: the random numbers differ")]
+    if borrowed:
+        found.append(
+            Limit("the resumed run's own random numbers: it was given the unbroken run's, to compare the rest")
+        )
     return [*found, *_trajectory(checkpoint, ranks)]

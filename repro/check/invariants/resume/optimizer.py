@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ....catalogue.entries import (
     resume_loses_loss_scale,
@@ -73,21 +73,26 @@ def weights_and_state(
 def _later_rates(checkpoint: Checkpoint, expected: Schedule, found: Schedule, step: int) -> Iterator[Finding]:
     """A scheduler that starts again at 0 may be sound, if it was built for the steps that remain. Its rates tell."""
     differing = _differing(expected.numbers, found.numbers)
-    if not differing:
-        return
-    state = f"{found.kind}'s {_instead(differing[0], expected.numbers, found.numbers)}"
+    state = f"{found.kind}'s {_instead(differing[0], expected.numbers, found.numbers)}" if differing else ""
     rates = list(zip(expected.forecast, found.forecast))
     parting = [index for index, pair in enumerate(rates, 1) if not math.isclose(*pair, rel_tol=RESTORED)]
     if parting:
-        summary = f"the resume loses the schedule: {state}, so the rates part after {parting[0]} of its steps"
+        why = state or f"{found.kind} follows another curve"
+        summary = f"the resume loses the schedule: {why}, so the rates part after {parting[0]} of its steps"
         yield checkpoint.lost(resume_loses_schedule.BUG, summary, step)
-    elif len(set(rates)) < 2:  # nothing has shown whether the state matters
-        yield checkpoint.lost(
-            resume_loses_schedule.BUG, f"the resume loses the schedule: {state}", step, (), bool(rates)
-        )
+    elif state and len(set(rates)) < 2:  # nothing has shown whether the state matters
+        summary = f"the resume loses the schedule: {state}"
+        yield checkpoint.lost(resume_loses_schedule.BUG, summary, step, warning=bool(rates))
 
 
-def schedule(checkpoint: Checkpoint, runs: RankRuns) -> Iterator[Found]:
+def _with_a_forecast(schedule: Schedule, ranks: Sequence[RankRuns]) -> Schedule:
+    """In the first launch, only a rank that has saved makes one."""
+    others = [each for runs in ranks for step in runs.unbroken for each in step.state.optimizer.schedules]
+    alike = (each for each in others if (each.kind, each.numbers) == (schedule.kind, schedule.numbers))
+    return schedule if schedule.forecast else next((each for each in alike if each.forecast), schedule)
+
+
+def schedule(checkpoint: Checkpoint, runs: RankRuns, ranks: Sequence[RankRuns]) -> Iterator[Found]:
     rates = set()
     for unbroken, resumed in runs.pairs:
         expected, found = unbroken.state.optimizer.settings, resumed.state.optimizer.settings
@@ -99,10 +104,10 @@ def schedule(checkpoint: Checkpoint, runs: RankRuns) -> Iterator[Found]:
                 return
     for unbroken, resumed in runs.first_of_each_optimizer:
         for then, now in zip(unbroken.state.optimizer.schedules, resumed.state.optimizer.schedules):
-            # Only a rank that has saved makes a forecast in the first launch. Where none can be made at all, rates
-            # that have changed and agreed are all the evidence that there is.
-            if then.forecast or (not now.forecast and len(rates) <= len(runs.first_of_each_optimizer)):
-                yield from _later_rates(checkpoint, then, now, unbroken.number)
+            # For a scheduler of the script's own, rates that have changed and agreed are all the evidence there is.
+            has_shown_itself = len(rates) > len(runs.first_of_each_optimizer) and "Plateau" not in now.kind
+            if now.forecast or not has_shown_itself:
+                yield from _later_rates(checkpoint, _with_a_forecast(then, ranks), now, unbroken.number)
     yield Verified("the learning rates after the resume are those of the unbroken run")
 
 

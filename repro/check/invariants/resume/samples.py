@@ -16,6 +16,7 @@ from ....core.text import some
 from .steps import Batch, RankRuns, TrainingStep
 
 _MOST_INDICES = 4  # shown of a batch
+_FEWEST_ROWS = 0.2  # of a micro-batch, equal and in the same places: more than by chance, and less than a GAN's third
 
 
 class Samples(Enum):
@@ -24,6 +25,14 @@ class Samples(Enum):
     ALTERED = auto()  # the loader gives other values for the same indices
     OTHER = auto()
     UNKNOWN = auto()
+
+
+class Noise(Enum):
+    """Of the resumed run. Lost weights count as ``OTHER`` noise too, since a script may compute inputs from them."""
+
+    SAME = auto()
+    OTHER_AT_FIRST = auto()  # until the first forward, where it has borrowed the unbroken run's random state
+    OTHER = auto()
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Place:
     skipped: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Pair:
     step: int
     expected: Batch
@@ -92,33 +101,48 @@ def _by_the_loaders(pairs: Sequence[_Pair], runs: RankRuns) -> Place | None:
     return altered or Place(Samples.SAME)
 
 
-def _share_a_tensor(pairs: Sequence[_Pair], runs: RankRuns) -> bool:
-    """Such as the labels. One that is the same in most batches tells nothing, and a GAN's generator gets only noise."""
+def _parts(batch: Batch) -> set[object]:
+    return {*batch.seen.inputs, *enumerate(batch.seen.rows)}
+
+
+def _share_a_part(pairs: Sequence[_Pair], runs: RankRuns, tensors_count: bool) -> bool:
+    """Such as the labels, or a GAN's real samples. A part that most batches have tells nothing, and every other
+    micro-batch may have only noise.
+    """
     batches = [batch for _, batch in _numbered(runs.first_launch)]
-    counts = collections.Counter(digest for batch in batches for digest in set(batch.seen.inputs))
+    counts = collections.Counter(part for batch in batches for part in _parts(batch))
     shared = []
     for pair in pairs:
-        common = set(pair.expected.seen.inputs) & set(pair.found.seen.inputs)
-        shared.append(any(2 * counts[digest] <= len(batches) for digest in common))
+        common = {part for part in _parts(pair.expected) & _parts(pair.found) if 2 * counts[part] <= len(batches)}
+        tensors = common.intersection(pair.found.seen.inputs)
+        rows = len(common - tensors) > _FEWEST_ROWS * len(pair.found.seen.rows)
+        shared.append(rows or (tensors_count and bool(tensors)))
     return any(shared) and all(one or other for one, other in itertools.pairwise(shared))
 
 
-def _by_the_inputs(pairs: Sequence[_Pair], runs: RankRuns, ranks: Sequence[RankRuns], explained: bool) -> Place:
+def _by_the_inputs(pairs: Sequence[_Pair], runs: RankRuns, ranks: Sequence[RankRuns], noise: Noise) -> Place:
     differing = [pair for pair in pairs if pair.expected.seen.inputs != pair.found.seen.inputs]
-    in_workers = any(began.workers for pair in pairs for _, began in pair.found.drawn)
-    if explained and _share_a_tensor(pairs, runs):
-        return Place(Samples.SAME)
     for pair in differing:
-        if why := _where_else(pair, runs) or "they belong to other steps" * _known_rows(pair, ranks):
+        if why := _where_else(pair, runs):
             return Place(Samples.OTHER, pair.step, why)
-    if _share_a_tensor(pairs, runs):
+    same_noise = {Noise.SAME: pairs, Noise.OTHER_AT_FIRST: pairs[1:], Noise.OTHER: []}[noise]
+    unexcused = [pair for pair in same_noise if pair in differing]
+    if same_noise and not unexcused:
+        return Place(Samples.SAME)
+    # A tensor of noise is equal too where the noise is the same, and so proves nothing.
+    shared = _share_a_part(same_noise or pairs, runs, tensors_count=not same_noise)
+    for pair in unexcused if shared else differing:
+        if _known_rows(pair, ranks):
+            return Place(Samples.OTHER, pair.step, "they belong to other steps")
+    in_workers = any(began.workers for pair in pairs for _, began in pair.found.drawn)
+    if shared or (in_workers and _share_a_part(pairs, runs, tensors_count=True)):
         return Place(Samples.ALTERED if in_workers else Samples.SAME, differing[0].step)
-    if explained or in_workers:
+    if noise is not Noise.SAME or in_workers:
         return Place(Samples.UNKNOWN, differing[0].step)
     return Place(Samples.OTHER, differing[0].step, "its model gets other inputs, from the same random state")
 
 
-def _from_offset(skipped: int, runs: RankRuns, ranks: Sequence[RankRuns], explained: bool) -> Place:
+def _from_offset(skipped: int, runs: RankRuns, ranks: Sequence[RankRuns], noise: Noise) -> Place:
     expected, found = _numbered(runs.unbroken)[skipped:], _numbered(runs.resumed)
     pairs = [_Pair(step, one, other) for (step, one), (_, other) in zip(expected, found)]
     equal = all(pair.expected.seen.inputs == pair.found.seen.inputs for pair in pairs)
@@ -130,18 +154,15 @@ def _from_offset(skipped: int, runs: RankRuns, ranks: Sequence[RankRuns], explai
         if equal:
             place = by_loaders if by_loaders and by_loaders.samples is not Samples.SAME else Place(Samples.IDENTICAL)
         else:
-            place = by_loaders or _by_the_inputs(pairs, runs, ranks, explained)
+            place = by_loaders or _by_the_inputs(pairs, runs, ranks, noise)
     return Place(place.samples, place.step, place.why, skipped)
 
 
-def compare(runs: RankRuns, ranks: Sequence[RankRuns], backwards: int, explained: bool) -> Place:
-    """The save came after so many ``backwards`` of a step, which a resume may repeat or go on from.
-
-    Other inputs are ``explained`` if random state or weights were lost, from which a script may compute them.
-    """
+def compare(runs: RankRuns, ranks: Sequence[RankRuns], backwards: int, noise: Noise) -> Place:
+    """The save came after so many ``backwards`` of a step, which a resume may repeat or go on from."""
     for unbroken, resumed in runs.pairs:
         if unbroken.state.epoch != resumed.state.epoch:
             why = f"it is in epoch {resumed.state.epoch}, where it should be in epoch {unbroken.state.epoch}"
             return Place(Samples.OTHER, unbroken.number, why)
-    places = [_from_offset(skipped, runs, ranks, explained) for skipped in dict.fromkeys([0, backwards])]
+    places = [_from_offset(skipped, runs, ranks, noise) for skipped in dict.fromkeys([0, backwards])]
     return min(places, key=lambda place: place.samples.value)

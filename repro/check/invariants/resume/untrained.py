@@ -11,12 +11,14 @@ from ....catalogue.entries import resume_loses_average, resume_loses_weights
 from ....core.events.resume import Holder
 from ...finding import Finding, Limit, Verified
 from ...rule import Found
-from .distances import RESTORED, error
+from .distances import RESTORED, error, total_distance, total_norm
 from .optimizer import weights_difference
 from .steps import Checkpoint, RankRuns, TrainingStep
 
 # An average of weights that agree within RESTORED, with the rounding of a few updates.
 _FOLLOWING = 10 * RESTORED
+_COARSELY_FOLLOWING = 1e-3  # where such weights are rounded to 16 bits, a few elements may round the other way
+_MOST_MOVEMENT = 0.5  # of its norm, in one step. An average that starts at zero is below this from its third update.
 
 
 def _is_same(one: Holder, other: Holder) -> bool:
@@ -67,11 +69,22 @@ def _is_a_spare_copy(holder: Holder, runs: RankRuns) -> bool:
     return all(name in buffers or tensor.digest in digests for name, tensor in holder.tensors.items())
 
 
+def _is_scratch_space(history: Sequence[Holder], steps: Sequence[TrainingStep]) -> bool:
+    """Whether a step fills the collection anew, as with copies of gradients. An average moves only a little."""
+    if not any(_is_same(each, history[-1]) for batch in steps[-1].batches for each in batch.seen.holders):
+        return True
+    moved = total_distance(history[-2].tensors, history[-1].tensors) if len(history) > 1 else 0.0
+    return moved > _MOST_MOVEMENT * total_norm(history[-1].tensors)
+
+
 def _matters(holder: Holder, runs: RankRuns) -> bool:
     """Training calls it or keeps changing it. One call may be an evaluation's."""
     if holder.trained or sum(each.called for each in _history(holder, runs.unbroken)) > 1:
         return True
-    states = {tuple(tensor.digest for tensor in each.tensors.values()) for each in _history(holder, runs.first_launch)}
+    history = _history(holder, runs.first_launch)
+    if not holder.number and _is_scratch_space(history, runs.first_launch):
+        return False
+    states = {tuple(tensor.digest for tensor in each.tensors.values()) for each in history}
     return len(states) > 1 and not _is_a_spare_copy(holder, runs)
 
 
@@ -83,19 +96,28 @@ def _lost_at(index: int, holder: Holder, runs: RankRuns, first_rank: RankRuns) -
         if not weights_difference(theirs.state.optimizer, unbroken.state.optimizer):
             for counterpart in theirs.state.holders:
                 references += _readings(counterpart, theirs) if _may_be(holder, counterpart) else []
-    return _differing(holder, references, resumed, _FOLLOWING if index else RESTORED)
+    following = _COARSELY_FOLLOWING if unbroken.state.coarse else _FOLLOWING
+    return _differing(holder, references, resumed, following if index else RESTORED)
 
 
-def _finding(checkpoint: Checkpoint, holder: Holder, names: Sequence[str], step: int, rank: int) -> Finding:
-    if holder.trained:
-        kind = "buffers" if set(names) <= set(holder.buffers) else "weights that no optimizer holds"
-        summary = f"after the resume, {holder.name} on rank {rank} has other {kind} than in the unbroken run"
+def _finding(checkpoint: Checkpoint, holder: Holder, names: Sequence[str], step: int, runs: RankRuns) -> Finding:
+    rank = runs.rank
+    if holder.trained and set(names) <= set(holder.buffers):
+        summary = f"after the resume, buffers of {holder.name} on rank {rank} are not those of the unbroken run"
         return checkpoint.lost(resume_loses_weights.BUG, summary, step, names)
+    history = [
+        [each.tensors[name].digest for name in names if name in each.tensors]
+        for each in _history(holder, runs.first_launch)
+    ]
+    if holder.trained and all(digests == history[0] for digests in history):
+        summary = f"after the resume, frozen weights of {holder.name} on rank {rank} are not those of the unbroken run"
+        return checkpoint.lost(resume_loses_weights.BUG, summary, step, names)
+    part = f"the part of {holder.name} that no optimizer trains" if holder.trained else holder.name
     summary = (
-        f"the resume loses a moving average or a second model: {holder.name} on rank {rank} is not what it is at step "
-        f"{step} of the unbroken run"
+        f"the resume loses a moving average, a teacher or another copy of the weights: on rank {rank}, {part} is not "
+        f"what it is at step {step} of the unbroken run"
     )
-    return checkpoint.lost(resume_loses_average.BUG, summary, step, names)
+    return checkpoint.lost(resume_loses_average.BUG, summary, step, list(filter(None, names)))
 
 
 def as_loaded(checkpoint: Checkpoint, runs: RankRuns, first_rank: RankRuns) -> Iterator[Found]:
@@ -107,20 +129,21 @@ def as_loaded(checkpoint: Checkpoint, runs: RankRuns, first_rank: RankRuns) -> I
         lost = _lost_at(0, holder, runs, first_rank)
         again = _lost_at(1, holder, runs, first_rank) if lost and len(runs.pairs) > 1 else None
         if lost and (again is None or set(lost) & set(again)):
-            yield _finding(checkpoint, holder, lost, step.number, runs.rank)
+            yield _finding(checkpoint, holder, lost, step.number, runs)
         elif lost is None and holder.number:
             yield Limit(f"{holder.name}, which the resumed run does not have at its first step")
         elif lost is not None:
-            yield Verified(
-                f"the resume brings back {'the buffers and other weights of ' * holder.trained}{holder.name}"
+            what = (
+                f"the buffers and other weights of {holder.name}" if holder.trained else f"the tensors of {holder.name}"
             )
+            yield Verified(f"the resume brings back {what}")
 
 
 def as_updated(checkpoint: Checkpoint, runs: RankRuns, index: int) -> Iterator[Finding]:
     """At a later step, up to which training was the same. An average may have lost a count, or be made only later."""
     step = runs.unbroken[index]
     for holder in step.state.holders:
-        if not holder.trained and _matters(holder, runs):
+        if _matters(holder, runs):
             lost = [name for name in _lost_at(index, holder, runs, runs) or () if name not in holder.buffers]
             if lost:
-                yield _finding(checkpoint, holder, lost, step.number, runs.rank)
+                yield _finding(checkpoint, holder, lost, step.number, runs)

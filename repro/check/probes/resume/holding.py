@@ -1,10 +1,14 @@
-"""Holds a rank that has saved, until the controller has kept the job's files. ``resume/keeper.py`` is the other end."""
+"""Holds a rank that has saved until the job's files are kept, and names the files through which it is told things.
+
+``resume/keeper.py`` is the other end. It imports this module, which therefore must not import torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import time
+from pathlib import Path
 
 from ....core.events.resume import Hold, Position
 from ..journal import RankJournal
@@ -12,6 +16,11 @@ from ..journal import RankJournal
 # In the scratch folder: as JSON, the steps and backwards of the position up to which ranks may go on.
 RELEASED = "released"
 _POLL_SECONDS = 0.01
+
+
+def lent_to(folder: Path, rank: int) -> Path:
+    """The file in the resumed launch's folder that has this rank's ``LentRandomState``."""
+    return folder / f"random-state-{rank}"
 
 
 def _released(journal: RankJournal) -> Position:

@@ -43,13 +43,23 @@ def _named(tensors: Iterator[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
+def _name(model: Any, scope: Scope) -> str:
+    """The script's variable, or else the class of what the wrappers wrap."""
+    while id(model) not in scope.variables and "module" in model._modules:
+        model = model._modules["module"]
+    return scope.variables.get(id(model), type(model).__name__)
+
+
 def _mirrors(collection: Collection, models: list[dict[str, Any]]) -> bool:
-    """Whether it has a tensor for most weights of a model, as an average has, or for most of its trainable ones."""
-    shapes = collections.Counter(tuple(tensor.shape) for tensor in collection.tensors.values())
+    """Whether it has a tensor for most trainable weights of a model, as an average has, or all of them end to end."""
+    shapes = collections.Counter(tuple(tensor.shape) for tensor in filter(_has_values, collection.tensors.values()))
     for weights in models:
         trainable = [weight for weight in weights.values() if weight.requires_grad] or weights.values()
         shared = shapes & collections.Counter(tuple(weight.shape) for weight in trainable)
-        if 2 * sum(shared.values()) > len(trainable):
+        if "" in collection.tensors:
+            if len(collection.tensors[""]) == sum(weight.numel() for weight in trainable) > 1:
+                return True
+        elif 2 * sum(shared.values()) > len(trainable):
             return True
     return False
 
@@ -102,9 +112,7 @@ class Models:
                 addresses.update((address(tensor), address(tensor.grad) if tensor.is_leaf else 0))
             parts = list(map(id, model.modules()))
             holder = Holder(
-                name=next(
-                    (scope.variables[part] for part in parts[:2] if part in scope.variables), type(model).__name__
-                ),
+                name=_name(model, scope),
                 tensors=store({**weights, **buffers}, buffers),
                 number=number,
                 buffers=tuple(buffers),
@@ -113,7 +121,8 @@ class Models:
             )
             holders += [holder] if holder.tensors else []
         for collection in scope.collections.values():
-            own = {name: t for name, t in collection.tensors.items() if _has_values(t) and address(t) not in addresses}
-            if own and _mirrors(collection, models):
+            tensors = collection.tensors.items() if _mirrors(collection, models) else ()
+            own = {name: tensor for name, tensor in tensors if _has_values(tensor) and address(tensor) not in addresses}
+            if own:
                 holders.append(Holder(collection.path, store(own), aliases=tuple(sorted(collection.aliases))))
         return tuple(holders)

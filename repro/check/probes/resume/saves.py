@@ -24,9 +24,9 @@ from ..journal import RankJournal
 from ..tensors import address
 from .writers import Writers
 
-_DCP = "torch.distributed.checkpoint"
+DCP = "torch.distributed.checkpoint"
 # Where several are on the stack, the first is the one that the user has chosen.
-_FRAMEWORKS = ("lightning.pytorch", "pytorch_lightning", "transformers.trainer", "accelerate", "deepspeed", _DCP)
+_FRAMEWORKS = ("lightning.pytorch", "pytorch_lightning", "transformers.trainer", "accelerate", "deepspeed", DCP)
 _DEPTH = 5  # a checkpoint's list of models' state dict
 _MOST_ITEMS = 256  # of one container: the first weights tell as much as all
 
@@ -77,6 +77,7 @@ class Saves:
         self._asked: Saved | None = None  # where the script took a state dict, which a thread may go on to write
         self._with_optimizer = self._audits = False
         self._in_memory: Saved | None = None
+        self._names = {"weight", "bias"}  # the last parts of the names of weights
         self.writers = Writers()
         self.loads = 0
 
@@ -94,13 +95,13 @@ class Saves:
             patch(["safetensors.torch"], "load_file", self._load)
 
         def in_dcp() -> None:
-            patch([f"{_DCP}.state_dict_saver", _DCP], "save async_save save_state_dict", self._save_distributed)
-            patch([f"{_DCP}.state_dict_loader", _DCP], "load load_state_dict", self._load_distributed)
+            patch([f"{DCP}.state_dict_saver", DCP], "save async_save save_state_dict", self._save_distributed)
+            patch([f"{DCP}.state_dict_loader", DCP], "load load_state_dict", self._load_distributed)
 
         patch(["torch.serialization", "torch"], "save", self._save)
         patch(["torch.serialization", "torch"], "load", self._load)
         after_import("safetensors.torch", in_safetensors)
-        after_import(_DCP, in_dcp)
+        after_import(DCP, in_dcp)
         patches.around(torch.nn.Module, "state_dict", functools.partial(self._state_dict, False))
         patches.around(torch.optim.Optimizer, "state_dict", functools.partial(self._state_dict, True))
 
@@ -136,14 +137,15 @@ class Saves:
 
     def _is_a_checkpoint(self, contents: list[tuple[str, Any]]) -> bool:
         """And no cache of data, nor a model's predictions."""
-        weights = list(self._weights())
-        names = {_last_part(name) for name, _ in weights}
         for key, value in contents:
             if isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or key == "param_groups":
                 return True
-            if isinstance(value, torch.Tensor) and _last_part(key) in names:
+            if isinstance(value, torch.Tensor) and _last_part(key) in self._names:
                 return True
-        return self._shares_weights(contents)
+        return False
+
+    def _learn_the_names(self) -> None:
+        self._names.update(_last_part(name) for name, _ in self._weights())
 
     def _shares_weights(self, contents: list[tuple[str, Any]]) -> bool:
         live = {address(weight) for _, weight in self._weights() if weight.requires_grad} - {0}
@@ -168,7 +170,8 @@ class Saves:
             return original(*args, **kwargs)
 
     def _saving(self, contents: list[tuple[str, Any]], path: str) -> None:
-        if not self._is_a_checkpoint(contents):
+        self._learn_the_names()
+        if not self._is_a_checkpoint(contents) and not self._shares_weights(contents):
             return
         saved = self._here(path)
         if self.writers.enlist():
@@ -212,8 +215,12 @@ class Saves:
         """A script may load before it has ranks, or a model to compare the names with."""
         nested = getattr(self._thread, "inside", False)
         result = original(*args, **kwargs)
-        if not nested and isinstance(result, (Mapping, torch.nn.Module)) and not torch.utils.data.get_worker_info():
-            self._loaded(_target(args[:1], kwargs))
+        if not nested and not torch.utils.data.get_worker_info():
+            with self._journal.watching("a load"):
+                if not self._journal.trace or not self._journal.trace.steps:  # a dataset may load every sample
+                    self._learn_the_names()
+                if self._is_a_checkpoint(list(_contents(result))):
+                    self._loaded(_target(args[:1], kwargs))
         return result
 
     def _load_distributed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,7 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))  # hooks, and what the lis
 
 @dataclass
 class Collection:
-    """A dict or a list of tensors. ``aliases`` are the last parts of all the paths to it."""
+    """A dict or a list of tensors, or one flat tensor. ``aliases`` are the last parts of all the paths to it."""
 
     path: str
     tensors: dict[str, Any]
@@ -66,7 +66,14 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
         held = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return []
-    return [(name, item) for name, item in list(held.items()) if name not in _OF_EVERY_MODULE]
+    if type(value).__module__.startswith("deepspeed"):  # its buffers for gradients have the shapes of weights
+        return list(held.get("_modules", {}).items())
+    items = [*held.items(), *held.get("_modules", {}).items()] if _is_a_model(value) else list(held.items())
+    return [(name, item) for name, item in items if name not in _OF_EVERY_MODULE]
+
+
+def _is_a_model(value: Any) -> bool:
+    return issubclass(type(value), torch.nn.Module)
 
 
 def _is_a_tensor(value: Any) -> bool:
@@ -86,13 +93,15 @@ def search() -> Scope:
         path, name, value, depth = queue.popleft()
         if id(value) in scope.collections:
             scope.collections[id(value)].aliases.add(name)
+        elif _is_a_tensor(value) and type(value) is not torch.nn.Parameter and value.dim() == 1:
+            scope.collections[id(value)] = Collection(path, {"": value}, {name})
         if id(value) in seen or issubclass(type(value), _OPAQUE):
             continue
         seen.add(id(value))
         if is_generator(value):
             scope.generators[path] = value
             continue
-        if issubclass(type(value), torch.nn.Module):
+        if _is_a_model(value) and "._" not in path:  # the user would not know a framework's private attribute
             scope.variables[id(value)] = path
         items = _items(value)
         if items and _is_a_tensor(items[0][1]):

@@ -16,11 +16,12 @@ from typing import Any, Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from ....core.events.resume import HiddenStep, Hold, MicroBatch, OptimizerState, Position, StateSeen
+from ....core.events.resume import TORCH_GENERATORS, HiddenStep, Hold, MicroBatch, OptimizerState, Position, StateSeen
 from ....core.trace import Step
 from ....record import private_names
 from ....record.recorder import Recorder
 from .. import places, survey
+from ..backwards import MOST_BACKWARDS_A_STEP
 from ..forwards import digest
 from ..journal import RankJournal
 from ..loaders import Loaders
@@ -30,21 +31,19 @@ from ..tensors import held_by, local
 from ..variables import Launch
 from ..workers import state_of
 from ..wrapping import STEPS_ALONE_PER_STEP, watch_the_group
-from . import holding, scope
+from . import holding, random_state, scope
 from .keys import Keys
 from .models import Models
 from .optimizers import Optimizers, named_weights
-from .saves import Saves
+from .saves import DCP, Saves
 
 _MOST_INPUTS = 64  # of one micro-batch: a decoding loop calls its model without end, and the first calls tell
 
 
 def _generators(found: scope.Scope) -> dict[str, str]:
-    generators = {"torch's generator": torch.default_generator, "Python's random": random}
+    generators = {**dict(zip(TORCH_GENERATORS, random_state.generators())), "Python's random": random}
     if "numpy.random" in sys.modules:
         generators["numpy.random"] = sys.modules["numpy.random"]
-    if torch.cuda.is_initialized():
-        generators["torch's CUDA generator"] = torch.cuda.default_generators[torch.cuda.current_device()]
     known = set(map(id, generators.values()))
     generators.update((path, each) for path, each in found.generators.items() if id(each) not in known)
     return {name: state_of(generator) for name, generator in generators.items()}
@@ -56,6 +55,11 @@ def _running(package: str, attribute: str) -> Any:
         if package in str(frame.f_globals.get("__name__")) and hasattr(places.first_argument(frame), attribute):
             return getattr(places.first_argument(frame), attribute)
     return None
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    gradients = [weight.grad for weight in held_by(optimizer) if weight.grad is not None]
+    return any(bool(flattened(local(gradient)).any()) for gradient in gradients)
 
 
 class ResumeWatcher(Recorder):
@@ -94,10 +98,6 @@ class ResumeWatcher(Recorder):
 
     def _optimized(self) -> set[int]:
         return {id(weight) for optimizer in list(self._built) for weight in held_by(optimizer)}
-
-    def _has_gradients(self) -> bool:
-        gradients = [weight.grad for optimizer in list(self._built) for weight in held_by(optimizer)]
-        return any(gradient is not None and bool(flattened(local(gradient)).any()) for gradient in gradients)
 
     # Checkpoints
 
@@ -143,15 +143,27 @@ class ResumeWatcher(Recorder):
         self._journal.advance()
         if not torch.is_grad_enabled() and not module.training:
             return
-        if self._batch is None or self._loads != self._saves.loads:
-            self._loads = self._saves.loads
+        # A forward before the load only makes lazy layers or warms up.
+        loads = self._loads if self.trace.steps else self._saves.loads + self._keys.loads
+        if self._batch is None or loads != self._loads:
+            self._loads = loads
             holders = self._models.read(scope.search(), self._optimized(), only_small=True)
-            self._batch = MicroBatch(holders=holders, carried=not self.trace.steps and self._has_gradients())
-        if torch.is_grad_enabled():
-            samples = [tensor for tensor in map(local, tensors_in(arguments, depth=5)) if not tensor.requires_grad]
-            inputs = (*self._batch.inputs, *filter(None, (digest([tensor]) for tensor in samples)))
-            rows = (*self._batch.rows, *survey.fingerprints(samples)) if len(inputs) <= _MOST_INPUTS else ()
-            self._batch = dataclasses.replace(self._batch, inputs=inputs[-_MOST_INPUTS:], rows=rows)
+            carried = not self.trace.steps and any(map(_has_gradients, list(self._built)))
+            self._batch = MicroBatch(holders=holders, carried=carried)
+        if torch.is_grad_enabled() and len(self._batch.inputs) < _MOST_INPUTS:
+            self._batch = self._with_inputs(self._batch, arguments)
+
+    def _with_inputs(self, batch: MicroBatch, arguments: Any) -> MicroBatch:
+        samples = [tensor for tensor in map(local, tensors_in(arguments, depth=5)) if not tensor.requires_grad]
+        inputs = (*batch.inputs, *filter(None, (digest([tensor]) for tensor in samples)))
+        batch = dataclasses.replace(batch, inputs=inputs, rows=(*batch.rows, *survey.fingerprints(samples)))
+        if batch.random:
+            return batch
+        own, is_first = random_state.read(), not (self._all_backwards or self.trace.steps)
+        borrowed = (
+            is_first and dist.is_initialized() and random_state.borrow(self._journal.folder, dist.get_rank(), inputs)
+        )
+        return dataclasses.replace(batch, random=own, borrowed=borrowed)
 
     def _end_the_micro_batch(self) -> None:
         self._journal.write(self._batch or MicroBatch())
@@ -160,6 +172,8 @@ class ResumeWatcher(Recorder):
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or not self._journal.active:
             return original(*args, **kwargs)
+        if self._backwards >= MOST_BACKWARDS_A_STEP:
+            self._journal.park()
         self._settle(ending=False)
         self._end_the_micro_batch()
         self._all_backwards += 1
@@ -182,19 +196,18 @@ class ResumeWatcher(Recorder):
             if self._steps_alone >= STEPS_ALONE_PER_STEP * self._limit:
                 self._journal.park()
             return original(optimizer, *args, **kwargs)
-        hidden = any(frame.f_code.co_name == "_init_optim_state" for frame in places.frames())
+        hidden = any(str(frame.f_globals.get("__name__")).startswith(DCP) for frame in places.frames())
         if hidden:
             self._journal.write_once(HiddenStep(places.here()))
-        # DeepSpeed and some scripts step once before any forward, so that there is a state to load into.
-        untrained = not (self._all_backwards or self._batch or args or kwargs.get("closure") or self.trace.steps)
-        step = original if hidden or untrained else functools.partial(super()._step, original)
+        # DeepSpeed and some scripts step once before any backward, so that there is a state to load into.
+        has_trained = self._all_backwards or args or kwargs.get("closure") or _has_gradients(optimizer)
+        step = functools.partial(super()._step, original) if has_trained and not hidden else original
         return step(optimizer, *args, **kwargs)
 
     def _scaler_step(self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._journal.active:
             return original(scaler, *args, **kwargs)
-        state = scaler.state_dict()
-        self._scaler = {name.strip("_"): float(state[name]) for name in ("scale", "_growth_tracker") if name in state}
+        self._scaler = {name.strip("_"): float(value) for name, value in scaler.state_dict().items()}
         return super()._scaler_step(original, scaler, *args, **kwargs)
 
     def _weights(self) -> Mapping[str, Any]:
@@ -231,6 +244,7 @@ class ResumeWatcher(Recorder):
             loss_scale=loss_scale,
             epoch=_running("lightning", "current_epoch"),
             coarse=self._coarse,
+            seed=int(torch.initial_seed()),
         )
 
     def stepped(self, optimizer: Any, step: Step) -> None:
