@@ -1,5 +1,6 @@
 import http.server
 import json
+import shlex
 import socket
 import subprocess
 import sys
@@ -119,10 +120,10 @@ def check(ddp_repro, warm_ddp_repro, forked, tmp_path, request):
     """Runs the command. The result has the JSON's fields, ``status``, ``text``, ``bugs`` and ``line``."""
     cold = request.config.getoption("--cold") or request.node.get_closest_marker("cold")
 
-    def run(*command, options=()):
+    def run(*command, options=(), name="check"):
         path = tmp_path / "check.json"
         start = warm_ddp_repro if list(command[:2]) == forked and not cold else ddp_repro
-        done = start("check", "--json", path, *options, "--", *command)
+        done = start(name, "--json", path, *options, "--", *command)
         assert path.exists(), done.stdout + done.stderr
         result = SimpleNamespace(**json.loads(path.read_text()), status=done.returncode, text=done.stdout)
         path.unlink()
@@ -131,5 +132,20 @@ def check(ddp_repro, warm_ddp_repro, forked, tmp_path, request):
         file, _, number = ((result.findings or result.warnings or [{}])[0].get("location") or "").rpartition(":")
         result.line = Path(file).read_text().splitlines()[int(number) - 1] if file else ""
         return result
+
+    return run
+
+
+@pytest.fixture
+def check_resume(check, forked):
+    """Of a script in scripts/resuming, given with its words as one string. So is the one that resumes it."""
+
+    def command(line):
+        script, *words = line.split()
+        return [*forked, str(SCRIPTS / "resuming" / script), *words]
+
+    def run(line, *options, then=None):
+        options += ("--then", shlex.join(command(then))) if then else ()
+        return check(*command(line), options=options, name="check-resume")
 
     return run

@@ -45,7 +45,7 @@ RELEASED_PAGE = """<!doctype html>
 
 def arguments_of(name):
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"repro.cli.{name}").configure(parser)
+    importlib.import_module(f"repro.cli.{name.replace('-', '_')}").configure(parser)
     return [action for action in parser._actions if action.nargs != 0]
 
 
@@ -82,7 +82,7 @@ def refusal(cli, monkeypatch):
 
     def attempt(name, *arguments):
         before = contents()
-        monkeypatch.setattr(f"repro.cli.{name}.run", lambda options: RAN)
+        monkeypatch.setattr(f"repro.cli.{name.replace('-', '_')}.run", lambda options: RAN)
         status, output, errors = cli(name, *arguments)
         assert (status, output, contents()) == (2 if errors else RAN, "", before)
         return errors.removeprefix("ddp-repro: ").strip() or None

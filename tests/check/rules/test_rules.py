@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import test_data_rules
 import test_experiments
+import test_resume_rules
 import test_state_rules
 import test_strategies
 from staging import (
@@ -331,6 +332,7 @@ def test_a_rule_speaks_only_on_its_fault(case):
 
 def test_every_rule_has_a_case():
     cases = [*CASES, *test_data_rules.CASES, *test_experiments.CASES, *test_state_rules.CASES, *test_strategies.CASES]
+    cases += test_resume_rules.CASES
     assert {case.rule for case in cases} | ALWAYS_SPEAK == set(RULES)
 
 
@@ -338,7 +340,8 @@ def test_a_sound_run_matches_with_its_measures_and_limits():
     judged = judge(SOUND.job)
     assert judged.verdict == "match"
     assert [measure.comparison for measure in judged.measures] == ["rank_gradients", "rank_weights", "replay"]
-    assert judged.not_checked[0].startswith("evaluation")
+    assert judged.not_checked[0].endswith("run ddp-repro check-resume")
+    assert judged.not_checked[1].startswith("evaluation")
 
 
 def test_a_match_says_what_was_verified_before_what_was_not():

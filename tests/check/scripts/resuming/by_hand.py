@@ -78,7 +78,6 @@ def save():
     state = {name: part.state_dict() for name, part in parts.items()}
     state.update(batches=batches, ranks=ranks, average=average and vars(average))
     if "rotates" in WORDS:
-        Path("old/stale.pt").unlink(missing_ok=True)
         Path("last.pt").unlink(missing_ok=True)
     if "thread" in WORDS:
         for earlier in threads:
@@ -92,7 +91,6 @@ def save():
 def load():
     saved = torch.load("last.pt")
     assert "raises" not in WORDS, "this checkpoint is of another version"
-    assert "rotates" not in WORDS or not os.path.exists("old/stale.pt")
     if "no-buffers" in WORDS:
         saved["weights"].update(net.named_buffers())
     for name, part in parts.items():
