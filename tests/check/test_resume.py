@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -153,6 +154,21 @@ def test_a_later_checkpoint_shows_what_the_first_hides(check_resume):
     result = check_resume("by_hand.py no-epoch", "--checkpoint", "2")
     assert (result.bugs, result.checkpoint["step"]) == ([PLACE], 8)
     assert "tried: checkpoint 2" in result.text
+
+
+@pytest.mark.suites
+def test_a_checkpoint_that_counts_only_once_the_next_is_saved_is_found(check_resume):
+    result = check_resume("by_hand.py late-mark")
+    assert (result.verdict, result.warned, result.checkpoint["step"]) == ("match", [], 12), result.text
+    assert check_resume("by_hand.py late-mark", "--checkpoint", "2").warned == ["resume-skips-checkpoint"]
+
+
+@pytest.mark.suites
+def test_on_other_ranks_only_the_state_is_compared(check, forked, scripts):
+    script = scripts / "resuming" / "by_hand.py"
+    then = shlex.join([*forked, str(script), "no-optimizer"])
+    result = check(*forked, "--ranks", "3", script, options=["--then", then], name="check-resume")
+    assert (result.bugs, [gap["id"] for gap in result.gaps]) == (["resume-loses-optimizer"], ["nothing-compared"])
 
 
 @pytest.mark.parametrize("word", ["slow-shard", long("thread")])

@@ -21,6 +21,7 @@ from ..sandbox.launcher import SandboxedCommand
 # Enough for optimizers that take turns to step twice each, and to see a schedule move.
 STEPS_AFTER = 5
 _BLOCKED_SECONDS = 2.0  # several heartbeats, so that the stack is no old one
+LAST = sys.maxsize  # as the checkpoint that is wanted: the last within the steps
 _FOR_GOOD = Position(sys.maxsize)
 
 
@@ -64,7 +65,7 @@ class Keeper:
         self._seen.append(hold.position)
         is_chosen = len(self._seen) == self._wanted if self._wanted else hold.with_optimizer or self._real_files
         too_late = hold.position > Position(self._steps)
-        if not too_late and (is_chosen or not (self._wanted or self.kept)):
+        if not too_late and (is_chosen or self._wanted == LAST or not (self._wanted or self.kept)):
             self._say(f"keeping the checkpoint of optimizer step {hold.position.steps}")
             if not self._real_files:
                 sandbox.keep_files()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.events.resume import LentRandomState, MicroBatch, Saved
@@ -13,9 +14,10 @@ from ..probes.resume.holding import lent_to
 from ..probes.variables import RESUME, Launch
 from ..sandbox import scratch, snapshot
 from ..sandbox.access import Access
+from ..sandbox.scratch import Scratch
 from ..watched import WatchedJob
-from . import judge
-from .keeper import STEPS_AFTER, Keeper
+from . import judge, pairing
+from .keeper import LAST, STEPS_AFTER, Keeper
 
 
 def _lend_the_random_state(saving: WatchedJob, tried: Tried, folder: Path) -> None:
@@ -29,6 +31,42 @@ def _lend_the_random_state(saving: WatchedJob, tried: Tried, folder: Path) -> No
                 lent_to(folder, rank.number).write_bytes(encode(lent))
 
 
+@dataclass(frozen=True)
+class _Request:
+    command: tuple[str, ...]
+    then: tuple[str, ...]
+    steps: int
+    timeout: float
+    access: Access
+    say: Callable[[str], None]
+
+    def launch(
+        self, folder: Scratch, launch: Launch, has_enough: job.HasEnough = lambda node, sandbox: False
+    ) -> WatchedJob:
+        command, steps = (self.then, 0) if launch is Launch.RESUMED else (self.command, self.steps)
+        told = {RESUME: launch.name}
+        return job.run(command, folder, steps + STEPS_AFTER, self.timeout, (), self.access, self.say, told, has_enough)
+
+
+def _attempt(request: _Request, wanted: int | None) -> tuple[Check, bool]:
+    """Also whether the resuming command was seen to load anything that the first launch had saved."""
+    real_files = request.access.real_files
+    with scratch.create() as first, scratch.create() as second:
+        keeper = Keeper(first.folder, wanted, request.steps, real_files, request.say)
+        saving = request.launch(first, Launch.ON_REAL_FILES if real_files else Launch.SAVING, keeper.has_enough)
+        if stopped := judge.first_launch(saving, keeper, wanted, request.steps):
+            return Check(request.command, stopped, resume=Resume(request.then)), False
+        assert keeper.kept
+        files = pairing.kept(saving, keeper.kept, first.folder)
+        snapshot.hand_over(first.folder, second.folder)
+        _lend_the_random_state(saving, files, second.folder)
+        request.say("running the resuming command on the kept files")
+        resumed = request.launch(second, Launch.RESUMED)
+        judgement, tried = judge.both_launches(saving, resumed, files, chosen=wanted not in (None, LAST))
+        check = Check(request.command, judgement, resume=Resume(request.then, tried))
+        return check, bool(pairing.new_loads(saving, resumed))
+
+
 def check_resume(
     command: Sequence[str],
     then: Sequence[str],
@@ -38,20 +76,16 @@ def check_resume(
     access: Access,
     say: Callable[[str], None],
 ) -> Check:
+    """``wanted`` is the number of the checkpoint, if the user has chosen one."""
     if access.real_files:
         say("warning: the job runs twice on your real files and network, and may replace its checkpoints")
     say(f"watching up to {steps} optimizer steps for a checkpoint")
-    with scratch.create() as first, scratch.create() as second:
-        keeper = Keeper(first.folder, wanted, steps, access.real_files, say)
-        told = {RESUME: (Launch.ON_REAL_FILES if access.real_files else Launch.SAVING).name}
-        saving = job.run(command, first, steps + STEPS_AFTER, timeout, (), access, say, told, keeper.has_enough)
-        if stopped := judge.first_launch(saving, keeper, wanted, steps):
-            return Check(tuple(command), stopped, resume=Resume(tuple(then)))
-        assert keeper.kept
-        tried = judge.describe(saving, keeper.kept, first.folder)
-        snapshot.hand_over(first.folder, second.folder)
-        _lend_the_random_state(saving, tried, second.folder)
-        say("running the resuming command on the kept files")
-        resumed = job.run(then, second, STEPS_AFTER, timeout, (), access, say, {RESUME: Launch.RESUMED.name})
-        judgement, tried = judge.both_launches(saving, resumed, tried)
-        return Check(tuple(command), judgement, resume=Resume(tuple(then), tried))
+    request = _Request(tuple(command), tuple(then), steps, timeout, access, say)
+    first, has_loaded = _attempt(request, wanted)
+    has_resumed = first.resume and first.resume.checkpoint
+    if not has_resumed or has_loaded or not first.judgement.findings or wanted or access.real_files:
+        return first
+    # It may look for a file that the job writes later, or for a mark that the job sets once a save has finished.
+    say("the resuming command has loaded nothing, so trying again with the files of a later checkpoint")
+    later, has_loaded = _attempt(request, LAST)
+    return later if has_loaded else first

@@ -54,7 +54,7 @@ def training(step, optimizer=None, holders=None, drawn=None, inputs=None, gradie
 def judged(resumed=training, unbroken=training, loaded=LOADED, saved=SAVED, steps=(2, 3, 4), ends=RUNNING):
     first = run(lambda rank: [PASS, *map(unbroken, (0, 1)), saved, *map(unbroken, (2, 3, 4))], RUNNING, None)
     second = run(lambda rank: [loaded or [], PASS, *map(resumed, steps)], ends, None)
-    return judge.both_launches(first.job, second.job, Tried(1, 2, 0, "/last.pt", "train.py:save"))[0]
+    return judge.both_launches(first.job, second.job, Tried(1, 2, 0, "/last.pt", "train.py:save"), chosen=True)[0]
 
 
 def said(judgement):

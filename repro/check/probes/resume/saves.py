@@ -197,7 +197,8 @@ class Saves:
         with self._outermost() as watched:
             if watched:
                 self.writers.enlist()
-                self._note(self._here(_target(args, kwargs)))
+                saved = self._here(_target(args, kwargs))
+                self._note(dataclasses.replace(saved, framework=saved.framework or DCP))
             result = original(*args, **kwargs)
         future = getattr(result, "upload_completion", result)
         if watched and hasattr(future, "done"):

@@ -6,6 +6,7 @@ Sound:  unseeded (the weights), slices (no DataLoader), noise (added to the inpu
         accumulates, mid-window (saves there, with the gradients), scaled, dict-average, flat-average
         remaining (builds its schedule anew for the steps that remain), draws (samples its batches at random)
         short (ends at its first checkpoint), never (saves nothing)
+        late-mark (marks a checkpoint as whole only when it saves the next)
 Lost:   no-weights, no-buffers, no-optimizer, no-scheduler, no-scaler, no-average, no-count (of the average's updates)
         no-position, no-epoch, no-gradients, no-random, rank-0-random, no-warm-up (of the loss), new-split
         live (with thread: saves the tensors that training changes), raises (when it loads)
@@ -62,7 +63,9 @@ def write(state):
     time.sleep(0.5 * ("thread" in WORDS))
     torch.save(state, "last.tmp")
     time.sleep(0.5 * ("thread" in WORDS))
-    os.replace("last.tmp", "last.pt")
+    if "late-mark" in WORDS and os.path.exists("next.pt"):
+        os.replace("next.pt", "last.pt")
+    os.replace("last.tmp", "next.pt" if "late-mark" in WORDS else "last.pt")
 
 
 def save():
@@ -70,7 +73,7 @@ def save():
     if "slow-shard" in WORDS:
         time.sleep(rank)
         torch.save(own, f"rank{rank}.pt")
-    ranks = [None] * 2
+    ranks = [None] * dist.get_world_size()
     if "slow-shard" not in WORDS:
         dist.all_gather_object(ranks, own)
     if rank:
