@@ -27,11 +27,11 @@ def agent(node, port, *script):
 
 @pytest.fixture
 def on_two_nodes(port, tmp_path_factory, work):
-    def run(*script, watched=(0, 1), options=(), program=(BIN / "ddp-repro",)):
+    def run(*script, watched=(0, 1), options=(), program=(BIN / "ddp-repro",), name="check"):
         """The exit status and the JSON of each node that is watched."""
         homes, started = [tmp_path_factory.mktemp("n") for _ in range(2)], []
         for node, home in enumerate(homes):
-            check = [*program, "check", "--steps", "3", *options, "--json", home / "check.json", "--"]
+            check = [*program, name, "--steps", "3", *options, "--json", home / "check.json", "--"]
             command = [*(check if node in watched else ()), *agent(node, port, *script)]
             started.append(subprocess.Popen(command, cwd=work, env={**os.environ, "TMPDIR": str(home)}))
         try:
@@ -59,6 +59,13 @@ def test_a_node_that_is_not_watched_never_gets_to_train(on_two_nodes, scripts, s
     [(status, result)] = on_two_nodes(scripts / "uploader.py", server.host, watched=[0], options=["--timeout", "40"])
     assert (status, server.callers) == (3, [])
     assert "only 1 of the 2 ranks" in result["reason"]
+
+
+@pytest.mark.suites
+def test_a_resume_is_not_checked_across_sandboxes_that_share_no_files(on_two_nodes, scripts):
+    for status, result in on_two_nodes(scripts / "resuming" / "by_hand.py", name="check-resume"):
+        assert (status, result["verdict"]) == (3, "inconclusive")
+        assert "all ranks on one node" in result["reason"]
 
 
 # Ranks talk on loopback only, so this check is made to take loopback for another machine, whose sockets it cannot see.
