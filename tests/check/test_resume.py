@@ -62,7 +62,9 @@ LOST = [
     long("by_hand.py no-position noise no-random", [PLACE], "repeats the batch of step 1"),
     long("by_hand.py slices no-position", [PLACE], "repeats the batch of step 1"),
     long("by_hand.py slices no-position noise", [PLACE], "from the same random state"),
-    long("by_hand.py new-split", [PLACE], "Subset holds other samples"),
+    long("by_hand.py new-split", ["resume-changes-dataset"], "Subset holds other samples"),
+    long("by_hand.py augmented no-random new-labels", ["resume-changes-dataset"], "other samples or labels"),
+    long("by_hand.py no-train", ["resume-changes-mode"], "run in eval mode"),
     long("by_hand.py mid-window no-gradients no-random", ["resume-loses-window"], "1 of the 2 micro-batches"),
     long("by_hand.py no-warm-up no-random", ["resume-differs"], "other gradients at step 5"),
     long("by_hand.py raises", [None], "in the resumed run, rank"),
@@ -157,6 +159,13 @@ def test_a_later_checkpoint_shows_what_the_first_hides(check_resume):
 
 
 @pytest.mark.suites
+def test_choosing_an_export_of_the_weights_is_no_fault_of_the_script(check_resume):
+    result = check_resume("by_hand.py best", "--checkpoint", "1")
+    assert (result.verdict, result.bugs) == ("inconclusive", [])
+    assert "best.pt, which has no optimizer state" in result.reason
+
+
+@pytest.mark.suites
 def test_a_checkpoint_that_counts_only_once_the_next_is_saved_is_found(check_resume):
     result = check_resume("by_hand.py late-mark")
     assert (result.verdict, result.warned, result.checkpoint["step"]) == ("match", [], 12), result.text
@@ -164,10 +173,11 @@ def test_a_checkpoint_that_counts_only_once_the_next_is_saved_is_found(check_res
 
 
 @pytest.mark.suites
-def test_on_other_ranks_only_the_state_is_compared(check, forked, scripts):
+@pytest.mark.parametrize("ranks", ["1", "3"])
+def test_on_other_ranks_only_the_state_is_compared(ranks, check, forked, scripts):
     script = scripts / "resuming" / "by_hand.py"
-    then = shlex.join([*forked, str(script), "no-optimizer"])
-    result = check(*forked, "--ranks", "3", script, options=["--then", then], name="check-resume")
+    then = shlex.join([*forked, "--ranks", ranks, str(script), "no-optimizer"])
+    result = check(*forked, script, options=["--then", then], name="check-resume")
     assert (result.bugs, [gap["id"] for gap in result.gaps]) == (["resume-loses-optimizer"], ["nothing-compared"])
 
 

@@ -11,7 +11,8 @@ BUG = Bug(
     trigger="The state is not saved or not loaded, the optimizer is built again after the load, or a sharded state "
     "comes from one rank only.",
     advice="Save optimizer.state_dict(), and call load_state_dict on every rank, on the optimizer that trains. "
-    "With ZeroRedundancyOptimizer, call consolidate_state_dict before you save.",
+    "Gather a sharded state first: with consolidate_state_dict for ZeroRedundancyOptimizer, or with "
+    "FSDP.optim_state_dict and optim_state_dict_to_load.",
     cures=(
         ("lightning", "Save with save_weights_only=False, and resume with trainer.fit(model, ckpt_path=PATH)."),
         (

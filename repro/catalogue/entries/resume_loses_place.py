@@ -10,15 +10,15 @@ BUG = Bug(
     "count twice and others not at all.",
     trigger="The epoch or the batch within it is not restored, or the order comes from a generator that starts again.",
     advice="Save the epoch and the number of batches that are done. To resume, call sampler.set_epoch(epoch) and "
-    "skip those batches, or use torchdata's StatefulDataLoader. Seed any shuffle by the epoch, and any "
-    "split by a constant.",
+    "skip those batches, or use torchdata's StatefulDataLoader. Seed any shuffle by the epoch. If you draw "
+    "batches at random, save the generator's state on every rank.",
     cures=(
         (
             "lightning",
             "Save at the end of an epoch: within one, Lightning starts a plain DataLoader again. With "
-            "workers, it draws the first order before it calls set_epoch, so set the sampler's epoch "
-            "yourself in train_dataloader. With a StatefulDataLoader, drop its state from a checkpoint of "
-            "the last batch, or an epoch is skipped.",
+            "workers, it draws the first order before it calls set_epoch, so set the sampler's epoch yourself "
+            "in train_dataloader. With a StatefulDataLoader, drop its state from a checkpoint of the last "
+            "batch, or an epoch is skipped.",
         ),
         (
             "transformers",
@@ -28,8 +28,8 @@ BUG = Bug(
         ),
         (
             "accelerate",
-            "Use DataLoaderConfiguration(use_seedable_sampler=True), and call loader.set_epoch(epoch) "
-            "before each epoch. Within an epoch, go on with accelerator.skip_first_batches.",
+            "Use DataLoaderConfiguration(use_seedable_sampler=True), and call loader.set_epoch(epoch) before "
+            "each epoch. Within an epoch, go on with accelerator.skip_first_batches.",
         ),
         (
             "deepspeed",

@@ -9,7 +9,7 @@ BUG = Bug(
     cause="Training goes on from other values than it had reached.",
     trigger="The checkpoint leaves them out, holds another moment or precision, or is loaded on some ranks only; or "
     "the script initialises them after it has loaded.",
-    advice="Save model.state_dict() as it is, and load it on every rank, with strict=True, after all "
+    advice="Save model.state_dict() in full precision, and load it on every rank, with strict=True, after all "
     "initialisation. A buffer with persistent=False and a frozen layer that starts at random must be saved "
     "too.",
     cures=(
@@ -25,13 +25,14 @@ BUG = Bug(
         ),
         (
             "deepspeed",
-            "Call engine.load_checkpoint on every rank, with load_module_strict=True. Weights that are "
-            "loaded into engine.module alone are overwritten by ZeRO's master copy.",
+            "Call engine.load_checkpoint on every rank, with load_module_strict=True. Weights that are loaded "
+            "into engine.module alone are overwritten by ZeRO's master copy.",
         ),
         (
             "torch.distributed.checkpoint",
             "Save and load the dict of get_model_state_dict on every rank, without allow_partial_load, and "
-            "pass it to set_model_state_dict.",
+            "pass it to set_model_state_dict. Give the stages of a pipeline different keys: of equal keys, "
+            "only one is saved.",
         ),
     ),
 )

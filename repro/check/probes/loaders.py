@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, dataloader
 
 from ...core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, PassBegan
+from ...core.events.resume import DatasetRead
 from ...core.events.samples import Evaluated, WorkersInStep
 from ...record import private_names
 from ...record.recorder import Patches
@@ -116,6 +117,13 @@ class Loaders:
         share = self.training and survey.read_share(self.training)
         if share:
             self._journal.write(share)
+
+    def read_the_datasets(self) -> None:
+        """After the last step of a launch of ``check-resume``."""
+        for loader, known in list(self._known.items()):
+            samples = survey.read_some(loader)
+            if samples:
+                self._journal.write(DatasetRead(known.number, samples))
 
     def finish(self, optimizer: Any) -> None:
         """Ends the rank. It returns only to let the script show its next epoch."""

@@ -31,6 +31,7 @@ BUILT = "_ddp_repro_built"  # the line that built a Subset
 MOST_INDICES = 500_000  # under a second's work. Of a longer pass, two ranks' beginnings still show an overlap.
 HEAD = 8  # indices: two shuffles begin with as many equal ones only if they are the same
 _MOST_SAMPLES = 500  # an overlap of a few percent shows in these
+_SPOT_CHECKS = 16  # samples: another order or other labels show in these, and so does a random flip
 _READING_SECONDS = 2.0  # for samples that are slow to load: some dozens show a gross overlap
 _STUCK_SECONDS = 20.0  # a dataset may wait for a queue that nobody fills any more
 _VALUES_A_ROW = 4096  # enough to tell two images apart, without reading all of each
@@ -214,3 +215,13 @@ def read_share(current: Pass) -> ShareRead | None:
         order, part = tuple(beneath[:HEAD]), _part(loader.dataset)
         return ShareRead(current.began.loader, current.step, len(planned), len(asked_as), order, tuple(samples), part)
     return None
+
+
+def read_some(loader: Any) -> tuple[str, ...]:
+    """Samples from all over the dataset. Nothing for a stream, or where fixed seeds do not make them repeat."""
+    with contextlib.suppress(Exception), _given_up_after(_STUCK_SECONDS), _random_state_kept():
+        size = len(loader.dataset)
+        indices = range(0, size, -(-size // _SPOT_CHECKS))
+        once, twice = (tuple(_content(loader, index) for index in indices) for _ in range(2))
+        return once if once == twice else ()
+    return ()

@@ -24,13 +24,13 @@ from .rendezvous import Rendezvous
 STEPS_ALONE_PER_STEP = 10
 
 
-def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[], None]) -> None:
-    """A process becomes a rank when it forms its default process group."""
+def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[], None], fewest: int = 2) -> None:
+    """A process becomes a rank when it forms its default process group, of at least the ``fewest`` ranks."""
 
     def join(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         journal.start_heartbeat()
         result = original(*args, **kwargs)
-        if dist.get_world_size() > 1:
+        if dist.get_world_size() >= fewest:
             journal.join(int(dist.get_rank()), int(dist.get_world_size()))
             joined()
         return result

@@ -50,7 +50,7 @@ def _why_no_checkpoint(job: WatchedJob, wanted: int | None, limit: int) -> str:
     if wanted and saves:
         return (
             f"there is no checkpoint {wanted} in {steps} optimizer steps: the job saved only after step "
-            f"{some(saves, _MOST_SAVES)}. Choose an earlier one, have it save sooner{more}"
+            f"{some(saves, _MOST_SAVES)}. Choose one of those, or have it save more often{more}"
         )
     return (
         f"no checkpoint was saved in {steps} optimizer steps. Have the job save sooner, as after 5 steps{more}. It "
@@ -116,10 +116,33 @@ def _notes_on_the_save(saving: WatchedJob, checkpoint: Checkpoint) -> Iterator[F
                 yield Finding(checkpoint_takes_a_step.BUG, summary, detail, hidden.location, 1, warning=True)
 
 
-def _other_checkpoint(saving: WatchedJob, resumed: WatchedJob) -> str | None:
-    """A file from before the check, which only the resuming command reads."""
+def _why_not_this_checkpoint(
+    saving: WatchedJob, resumed: WatchedJob, paired: Pairing, files: Tried, chosen: bool
+) -> str:
+    """Where it is no fault of the script that it has not loaded the kept files. Otherwise the empty string."""
+    if paired.checkpoint.loaded_at or paired.has_the_weights:
+        return ""
     usual = {loaded.path for rank in saving.ranks for loaded in rank.trace.of(Loaded)}
-    return next((each.path for rank in resumed.ranks for each in rank.trace.of(Loaded) if each.path not in usual), None)
+    for loaded in (each for rank in resumed.ranks for each in rank.trace.of(Loaded)):
+        if loaded.path not in usual:
+            return (
+                f"the resuming command loads {loaded.path}, which is from before this check, and not {files.path}. "
+                "Point it at the new checkpoint, or give both commands an empty output folder"
+            )
+    parts = [saved for saved in pairing.saves(saving) if saved.position == paired.checkpoint.saved.position]
+    if chosen and not any(saved.with_optimizer for saved in parts):
+        return (
+            f"the resuming command does not load {files.path}, which has no optimizer state and may only be an export "
+            "of the weights. Choose another checkpoint, or leave --checkpoint out"
+        )
+    return ""
+
+
+def _are_replicas(job: WatchedJob) -> bool:
+    last = [step.state.optimizer for rank in job.ranks for step in steps_of(rank.trace)[_steps(job) - 1 :][:1]]
+    return not any(
+        optimizer.weights_difference(last[0], each) or optimizer.state_difference(last[0], each) for each in last
+    )
 
 
 def _on_other_ranks(saving: WatchedJob, resumed: WatchedJob, paired: Pairing) -> Iterator[Found]:
@@ -129,11 +152,8 @@ def _on_other_ranks(saving: WatchedJob, resumed: WatchedJob, paired: Pairing) ->
         f"{len(saving.ranks)}",
         Doubt.NOTHING_COMPARED,
     )
-    launches = [runs.unbroken for runs in paired.ranks], [runs.resumed for runs in paired.ranks]
-    if all(pairing.have_equal_weights(steps[:1], steps[1:2]) for steps in launches):
-        firsts = [[steps[0].state.optimizer for steps in launch[:2]] for launch in launches]
-        if not any(optimizer.state_difference(*states) for states in firsts):
-            yield from continuation.compare(paired.checkpoint, paired.ranks[:1], only_the_state=True)
+    if paired.steps and _are_replicas(saving) and _are_replicas(resumed):
+        yield from continuation.compare(paired.checkpoint, paired.ranks[:1], only_the_state=True)
 
 
 def _compare(saving: WatchedJob, resumed: WatchedJob, paired: Pairing) -> Iterator[Found]:
@@ -177,12 +197,8 @@ def both_launches(saving: WatchedJob, resumed: WatchedJob, files: Tried, chosen:
         return _in_the_resume(judgement_of(evidence, ending, _steps(resumed))), files
     paired = pairing.pair(saving, resumed, files)
     checkpoint, compared, tried = paired.checkpoint, paired.steps, files
-    if not checkpoint.loaded_at and not paired.has_the_weights and (other := _other_checkpoint(saving, resumed)):
-        text = (
-            f"the resuming command loads {other}, which is from before this check, and not {files.path}. Point it at "
-            "the new checkpoint, or give both commands an empty output folder"
-        )
-        return judgement_of(evidence, rulebook.ruling([Gap(text, Doubt.NOTHING_COMPARED)]), 0), files
+    if why := _why_not_this_checkpoint(saving, resumed, paired, files, chosen):
+        return judgement_of(evidence, rulebook.ruling([Gap(why, Doubt.NOTHING_COMPARED)]), 0), files
     found = [*_compare(saving, resumed, paired), *_notes_on_the_save(saving, checkpoint)]
     position = checkpoint.saved.position
     if position.steps != files.step:
@@ -194,5 +210,6 @@ def both_launches(saving: WatchedJob, resumed: WatchedJob, files: Tried, chosen:
     judged = judgement_of(evidence, rulebook.ruling(found), compared)
     if judged.verdict is Verdict.MATCH:
         steps = f"{compared} step{'s' * (compared != 1)}"
-        judged = dataclasses.replace(judged, reason=f"no fault found in the {steps} after the resume")
+        what = "in the state and the samples of" if continuation.NO_GRADIENTS in found else "in"
+        judged = dataclasses.replace(judged, reason=f"no fault found {what} the {steps} after the resume")
     return judged, dataclasses.replace(tried, loaded_at=checkpoint.loaded_at)

@@ -15,7 +15,7 @@ from ...core.events.nodes import NodeState
 from ...core.events.process import Heartbeat
 from ...core.events.resume import Hold, Position
 from ..probes.rendezvous import ALL_HERE, publish
-from ..probes.resume.holding import RELEASED
+from ..probes.resume.holding import LAST_STEP, RELEASED
 from ..sandbox.launcher import SandboxedCommand
 
 # Enough for optimizers that take turns to step twice each, and to see a schedule move.
@@ -44,7 +44,6 @@ class Keeper:
         self._folder, self._wanted, self._steps, self._real_files, self._say = folder, wanted, steps, real_files, say
         self._seen: list[Position] = []
         self.kept: Position | None = None
-        self._decided = False
 
     def has_enough(self, node: NodeState, sandbox: SandboxedCommand) -> bool:
         if len(node.ranks) < node.world and (self._folder / ALL_HERE).exists():  # the others are on another node
@@ -53,13 +52,10 @@ class Keeper:
         position = min((hold.position for hold in holds if hold.position not in self._seen), default=None)
         if position and len(node.ranks) == node.world and all(_has_written(each, position) for each in node.running):
             self._consider(Hold(position, any(h.with_optimizer for h in holds if h.position == position)), sandbox)
-        if not node.running:
-            return False
-        steps = min(heartbeat.status.steps for heartbeat in node.running)
+        steps = [heartbeat.status.steps for heartbeat in node.running]
         if self._real_files and self.kept and node.parked:  # at its next save
-            return steps >= max(heartbeat.status.steps for heartbeat in node.running)
-        may_come_yet = not self._decided and (steps <= self._steps or position is not None)
-        return not may_come_yet and (not self.kept or steps >= self.kept.steps + STEPS_AFTER)
+            return min(steps, default=0) == max(steps, default=0)
+        return not self.kept and position is None and min(steps, default=0) > self._steps
 
     def _consider(self, hold: Hold, sandbox: SandboxedCommand) -> None:
         self._seen.append(hold.position)
@@ -70,6 +66,7 @@ class Keeper:
             if not self._real_files:
                 sandbox.keep_files()
             self.kept = hold.position
-        self._decided = is_chosen or too_late
-        released = _FOR_GOOD if self._decided else hold.position
+        if is_chosen and not too_late:
+            publish(self._folder / LAST_STEP, b"%d" % (hold.position.steps + STEPS_AFTER))
+        released = _FOR_GOOD if is_chosen or too_late else hold.position
         publish(self._folder / RELEASED, json.dumps([released.steps, released.backwards]).encode())

@@ -86,7 +86,7 @@ class MicroBatch(Event):
     ``inputs`` has a digest of each tensor that a model was called with, and ``rows`` a fingerprint of each sample.
     ``holders`` are the buffers and small tensors from before the first forward, which may change them. Gradients are
     ``carried`` if the weights had any by then. ``random`` is the script's own state, after which it may have
-    ``borrowed`` the unbroken run's.
+    ``borrowed`` the unbroken run's. ``in_eval_mode`` has the class of each layer that ran so.
     """
 
     inputs: tuple[str, ...] = ()
@@ -95,6 +95,7 @@ class MicroBatch(Event):
     carried: bool = False
     random: RandomState | None = None
     borrowed: bool = False
+    in_eval_mode: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,14 @@ class StateSeen(Event):
     epoch: int | None = None
     coarse: bool = False
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class DatasetRead(Event):
+    """After the last step: fingerprints of a few samples, which fixed seeds make the same at every reading."""
+
+    loader: int
+    samples: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from repro.core.events.resume import (
 )
 from repro.core.trace import Step
 
-SAVED = Saved(Position(2), began=100.0, location="train.py:save", path="/last.pt")
+SAVED = Saved(Position(2), began=100.0, location="train.py:save", path="/last.pt", with_optimizer=True)
 LOADED = Loaded("/last.pt", modified=101.0, location="train.py:load")
 PASS = PassBegan(1, "train.py:loader", 9)
 RUNNING = ({}, {})

@@ -6,15 +6,20 @@ the state that has no name here: a loss's weight that depends on the step, or a 
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 
 from ....catalogue.entries import (
+    resume_changes_dataset,
+    resume_changes_mode,
     resume_differs,
     resume_from_scratch,
     resume_loses_place,
     resume_loses_random_state,
     resume_loses_window,
 )
+from ....core.sketches import present
+from ....core.text import some
 from ...finding import Doubt, Finding, Gap, Limit, Verified
 from ...rule import Found
 from . import distances, optimizer, randomness, samples, untrained
@@ -26,6 +31,7 @@ from .steps import Checkpoint, RankRuns, TrainingStep
 _GRADIENTS, _COARSE_GRADIENTS = 1e-3, 2e-2
 # Of the size of the update, where the gradients agree to the last bits. Adam magnifies those where one is near zero.
 _UPDATE = 2e-2
+NO_GRADIENTS = Limit("the gradients, and so any state that only they show: the random numbers differ")
 
 
 def _gradient_error(unbroken: TrainingStep, resumed: TrainingStep) -> tuple[float, float]:
@@ -63,12 +69,11 @@ def _window(checkpoint: Checkpoint, runs: RankRuns, place: Place, noisy: bool) -
 
 
 def _data(checkpoint: Checkpoint, runs: RankRuns, place: Place) -> Iterator[Found]:
-    if place.samples is Samples.OTHER:
-        summary = (
-            f"the resume loses the position in the data: at step {place.step}, rank {runs.rank} trains on other "
-            f"samples than in the unbroken run; {place.why}"
-        )
-        yield checkpoint.lost(resume_loses_place.BUG, summary, place.step)
+    how = f"at step {place.step}, rank {runs.rank} trains on other samples than in the unbroken run; {place.why}"
+    if place.samples is Samples.OTHER_DATASET:
+        yield checkpoint.lost(resume_changes_dataset.BUG, f"the resume changes the dataset: {how}", place.step)
+    elif place.samples is Samples.OTHER:
+        yield checkpoint.lost(resume_loses_place.BUG, f"the resume loses the position in the data: {how}", place.step)
     elif place.samples is Samples.UNKNOWN:
         yield Gap(
             f"the position in the data: from step {place.step} the model gets other inputs, which may be other "
@@ -78,11 +83,25 @@ def _data(checkpoint: Checkpoint, runs: RankRuns, place: Place) -> Iterator[Foun
     elif place.samples is Samples.ALTERED:
         summary = (
             f"the resume loses the loader's random state: from step {place.step} its batches hold other values, as "
-            "from an augmentation, a draw with replacement, or data that each launch makes anew"
+            "from an augmentation or a draw with replacement"
         )
         yield checkpoint.lost(resume_loses_random_state.BUG, summary, place.step, warning=True)
     else:
         yield Verified("the resumed run trains on the samples that followed the save")
+
+
+def _modes(checkpoint: Checkpoint, runs: RankRuns) -> Iterator[Finding]:
+    """An evaluation may come before one of the steps, but not before all."""
+    modes = []
+    for pair in runs.pairs:
+        if all(step.batches for step in pair):
+            modes.append([collections.Counter(step.batches[-1].seen.in_eval_mode) for step in pair])
+    if modes and all(expected != found for expected, found in modes):
+        expected, found = modes[-1]
+        now, then = ("eval", "train") if found - expected else ("train", "eval")
+        layers = some(sorted((found - expected) or (expected - found)), 4)
+        summary = f"after the resume, layers run in {now} mode that the unbroken run has in {then} mode: {layers}"
+        yield checkpoint.lost(resume_changes_mode.BUG, summary, runs.unbroken[0].number)
 
 
 def _trajectory(checkpoint: Checkpoint, ranks: Sequence[RankRuns]) -> Iterator[Found]:
@@ -112,10 +131,14 @@ def _trajectory(checkpoint: Checkpoint, ranks: Sequence[RankRuns]) -> Iterator[F
             latest[runs.rank, resumed.state.optimizer.number] = unbroken, error
             if error > bound:
                 summary = (
-                    f"after the resume, the same weights and samples give other gradients at step {unbroken.number} "
+                    f"after the resume, the same weights and inputs give other gradients at step {unbroken.number} "
                     f"(relative difference {error:.2g})"
                 )
                 names = distances.compare(unbroken.gradients, resumed.gradients, bound).names
+                frozen = sorted(set(present(unbroken.gradients)) ^ set(present(resumed.gradients)))
+                if frozen and set(unbroken.gradients) == set(resumed.gradients):
+                    summary = f"after the resume, other layers are frozen or unused at step {unbroken.number}"
+                    names = tuple(frozen)
                 yield checkpoint.lost(resume_differs.BUG, summary, unbroken.number, names)
                 return
             yield Verified("the resumed run gets the gradients of the unbroken run", error, bound)
@@ -159,15 +182,17 @@ def compare(checkpoint: Checkpoint, ranks: Sequence[RankRuns], only_the_state: b
     noisy = other_noise or (borrowed and not same_inputs) or any(place.samples is Samples.ALTERED for place in places)
     errors = [_gradient_error(*pair) for runs in ranks for pair in runs.pairs]
     identical = same_inputs and all(error <= bound for error, bound in errors)
-    found += randomness.compare(checkpoint, ranks, without_effect=identical)
+    other_modes = [] if identical else [each for runs in ranks for each in _modes(checkpoint, runs)]
+    # Layers in another mode draw other numbers, from a state that may have come back.
+    found += [*other_modes, *randomness.compare(checkpoint, ranks, without_effect=identical or bool(other_modes))]
     for runs, place in zip(ranks, places):
         found += _data(checkpoint, runs, place)
-        if place.skipped and place.samples is not Samples.OTHER:
+        if place.skipped and place.samples not in (Samples.OTHER, Samples.OTHER_DATASET):
             found += _window(checkpoint, runs, place, noisy or other_state)
     if _faults(found):
         return found
     if (noisy and not identical) or any(place.samples is Samples.UNKNOWN for place in places):
-        return [*found, Limit("the gradients, and so any state that only they show: the random numbers differ")]
+        return [*found, NO_GRADIENTS]
     if borrowed:
         found.append(
             Limit("the resumed run's own random numbers: it was given the unbroken run's, to compare the rest")

@@ -19,7 +19,7 @@ from . import distances
 from .distances import RESTORED, Difference
 from .steps import Checkpoint, RankRuns
 
-_SCHEDULED = ("lr ", "momentum ", "betas[0] ")  # the settings that torch's schedulers change
+_SCHEDULED = ("lr ", "momentum ", "betas[0] ", "weight_decay ")  # the settings that schedules change
 
 
 def weights_difference(expected: OptimizerState, found: OptimizerState) -> Difference:

@@ -24,6 +24,7 @@ class Samples(Enum):
     SAME = auto()  # with other noise, or other inputs beside them
     ALTERED = auto()  # the loader gives other values for the same indices
     OTHER = auto()
+    OTHER_DATASET = auto()
     UNKNOWN = auto()
 
 
@@ -81,16 +82,19 @@ def _by_the_loaders(pairs: Sequence[_Pair], runs: RankRuns) -> Place | None:
     for pair in pairs:
         if not pair.expected.drawn or len(pair.expected.drawn) != len(pair.found.drawn):
             return None
-        for (expected, then), (found, now) in zip(pair.expected.drawn, pair.found.drawn):
+        datasets = zip(pair.expected.datasets, pair.found.datasets)
+        for (expected, then), (found, now), read in zip(pair.expected.drawn, pair.found.drawn, datasets):
             if expected.rows and sorted(expected.rows) == sorted(found.rows):
                 continue
             if not expected.indices or not found.indices:
                 return None
             if then.split != now.split:
-                return Place(
-                    Samples.OTHER, pair.step, "the Subset holds other samples than before, as after a new split"
-                )
+                return Place(Samples.OTHER_DATASET, pair.step, "the Subset holds other samples, as after a new split")
             if sorted(expected.indices) == sorted(found.indices):
+                if all(read) and read[0] != read[1]:
+                    return Place(
+                        Samples.OTHER_DATASET, pair.step, "its dataset has other samples or labels at the same indices"
+                    )
                 altered = altered or (Place(Samples.ALTERED, pair.step) if expected.rows else None)
             elif then.replacement and not _where_else(pair, runs):  # such a sampler has no place, only a random state
                 altered = altered or Place(Samples.ALTERED, pair.step)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ....catalogue import Bug
 from ....core.events.data import BatchDrawn, PassBegan
-from ....core.events.resume import MicroBatch, Saved, StateSeen
+from ....core.events.resume import DatasetRead, MicroBatch, Saved, StateSeen
 from ....core.stored import Stored
 from ....core.trace import Trace
 from ...finding import Finding
@@ -18,12 +18,14 @@ from ...finding import Finding
 @dataclass(frozen=True)
 class Batch:
     """A micro-batch. ``drawn`` has the batch that each loader for training had given last, and that loader's pass.
+    ``datasets`` has some samples of each of those loaders, where they could be read.
 
     A framework may draw a batch or a window ahead, but does so alike in both launches.
     """
 
     seen: MicroBatch
     drawn: tuple[tuple[BatchDrawn, PassBegan], ...]
+    datasets: tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def steps_of(trace: Trace) -> list[TrainingStep]:
     passes: dict[int, PassBegan] = {}
     latest: dict[tuple[str, int], tuple[BatchDrawn, PassBegan]] = {}
     batches: list[Batch] = []
+    identities = {began.loader: _identity(began) for began in trace.of(PassBegan)}
+    datasets = {identities[read.loader]: read.samples for read in trace.of(DatasetRead)}
     for moment in trace.moments:
         event = moment.event
         if isinstance(event, PassBegan):
@@ -62,7 +66,9 @@ def steps_of(trace: Trace) -> list[TrainingStep]:
         elif isinstance(event, BatchDrawn):
             latest[_identity(passes[event.loader])] = event, passes[event.loader]
         elif isinstance(event, MicroBatch):
-            batches.append(Batch(event, tuple(latest[loader] for loader in training if loader in latest)))
+            fed_by = [loader for loader in training if loader in latest]
+            drawn = tuple(latest[loader] for loader in fed_by)
+            batches.append(Batch(event, drawn, tuple(datasets.get(loader, ()) for loader in fed_by)))
         elif isinstance(event, StateSeen) and len(steps) == moment.step < len(trace.steps):
             steps.append(TrainingStep(len(steps) + 1, event, trace.steps[moment.step].gradients, tuple(batches)))
             batches = []

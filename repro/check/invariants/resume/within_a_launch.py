@@ -69,7 +69,10 @@ def _reloads(trace: Trace, rank: int) -> Iterator[Found]:
             fresh = [each for each in loaded if each.modified >= saves[0].began - CLOCK_SLACK]
             if fresh:
                 checkpoint = Checkpoint(source[0], fresh[-1].location)
-                yield from as_saved(checkpoint, source[1], event.optimizer, moment.step + 1, rank)
+                for found in as_saved(checkpoint, source[1], event.optimizer, moment.step + 1, rank):
+                    # An optimizer that is as it was saved may just have gone on, beside a load into something else.
+                    if isinstance(found, Finding) or source[1].number != event.optimizer.number:
+                        yield found
 
 
 @rule(Topic.RESUME)

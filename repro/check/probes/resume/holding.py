@@ -15,6 +15,7 @@ from ..journal import RankJournal
 
 # In the scratch folder: as JSON, the steps and backwards of the position up to which ranks may go on.
 RELEASED = "released"
+LAST_STEP = "last-step"  # the number of the step after which they park, once a checkpoint is chosen
 _POLL_SECONDS = 0.01
 
 
@@ -27,6 +28,12 @@ def _released(journal: RankJournal) -> Position:
     with contextlib.suppress(FileNotFoundError):
         return Position(*json.loads((journal.folder / RELEASED).read_text()))
     return Position()
+
+
+def is_the_last(journal: RankJournal, step: int) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return step >= int((journal.folder / LAST_STEP).read_text())
+    return False
 
 
 def hold(journal: RankJournal, at: Hold) -> None:

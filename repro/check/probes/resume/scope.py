@@ -68,6 +68,8 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
         return []
     if type(value).__module__.startswith("deepspeed"):  # its buffers for gradients have the shapes of weights
         return list(held.get("_modules", {}).items())
+    if issubclass(type(value), torch.optim.Optimizer):  # these are read with the optimizer
+        return [(name, item) for name, item in held.items() if name not in ("state", "param_groups")]
     items = [*held.items(), *held.get("_modules", {}).items()] if _is_a_model(value) else list(held.items())
     return [(name, item) for name, item in items if name not in _OF_EVERY_MODULE]
 

@@ -68,6 +68,8 @@ class ResumeWatcher(Recorder):
         self._journal, self._limit, self._launch = journal, steps, launch
         self._models, self._states, self._keys = Models(journal), Optimizers(journal), Keys(journal)
         self._saves = Saves(journal, self._models.weights, self._saving)
+        self._loaders = Loaders(journal)
+        self._modes: dict[int, str] = {}  # by id, the class of each layer that is in eval mode in this micro-batch
         self._built: weakref.WeakSet[Any] = weakref.WeakSet()
         self._thread = threading.local()
         self._batch: MicroBatch | None = None
@@ -84,10 +86,10 @@ class ResumeWatcher(Recorder):
         self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
         self.patches.around(torch.nn.Module, "__call__", self._call)
         self.patches.around(torch.autograd, "backward", self._backward)
-        watch_the_group(self.patches, self._journal, self._joined)
-        for part in (self._models, self._states, self._keys, self._saves, Loaders(self._journal)):
+        watch_the_group(self.patches, self._journal, self._joined, 1 if self._launch is Launch.RESUMED else 2)
+        for part in (self._models, self._states, self._keys, self._saves, self._loaders):
             part.install(self.patches)
-        self._journal.on_finish = self._settle
+        self._journal.on_finish = self._script_ended
 
     def _joined(self) -> None:
         self.trace, self._saves.writers.script = self._journal.trace, threading.get_ident()
@@ -105,7 +107,11 @@ class ResumeWatcher(Recorder):
         if self._checkpoints and self._launch is Launch.ON_REAL_FILES:
             self._journal.park()  # nothing else keeps the first checkpoint as it is
 
-    def _settle(self, ending: bool = True) -> None:
+    def _script_ended(self) -> None:
+        self._settle(ending=True)
+        self._loaders.read_the_datasets()
+
+    def _settle(self, ending: bool = False) -> None:
         """Before training moves on: all that this rank has begun to save is written, and may be kept."""
         position = Position(self.trace.steps, self._backwards)
         if self._launch is Launch.RESUMED:
@@ -131,6 +137,8 @@ class ResumeWatcher(Recorder):
             if not depth and threading.get_ident() == self._saves.writers.script:
                 with self._journal.watching("a model's inputs"):
                     self._enter(module, [args, kwargs])
+            if self._batch and torch.is_grad_enabled():
+                self._modes[id(module)] = "" if module.training else type(module).__name__
         self._thread.depth = depth + 1
         try:
             output = original(module, *args, **kwargs)
@@ -166,15 +174,16 @@ class ResumeWatcher(Recorder):
         return dataclasses.replace(batch, random=own, borrowed=borrowed)
 
     def _end_the_micro_batch(self) -> None:
-        self._journal.write(self._batch or MicroBatch())
-        self._batch = None
+        in_eval_mode = tuple(sorted(filter(None, self._modes.values())))
+        self._journal.write(dataclasses.replace(self._batch or MicroBatch(), in_eval_mode=in_eval_mode))
+        self._batch, self._modes = None, {}
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or not self._journal.active:
             return original(*args, **kwargs)
         if self._backwards >= MOST_BACKWARDS_A_STEP:
             self._journal.park()
-        self._settle(ending=False)
+        self._settle()
         self._end_the_micro_batch()
         self._all_backwards += 1
         self._journal.advance(backwards=self._all_backwards)
@@ -215,7 +224,7 @@ class ResumeWatcher(Recorder):
         return {}
 
     def _begin(self, optimizer: Any) -> Step:
-        self._settle(ending=False)
+        self._settle()
         self._keys.report()
         if self._batch and self._batch.inputs:  # gradients that no backward has made
             self._end_the_micro_batch()
@@ -251,5 +260,6 @@ class ResumeWatcher(Recorder):
         self._backwards, self._batch, self._scaler = 0, None, {}
         self._models.called.clear()
         self._journal.advance(steps=self.trace.steps)
-        if self.trace.steps >= self._limit:
+        if self.trace.steps >= self._limit or holding.is_the_last(self._journal, self.trace.steps):
+            self._loaders.read_the_datasets()
             self._journal.park()

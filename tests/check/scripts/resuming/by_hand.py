@@ -9,6 +9,7 @@ Sound:  unseeded (the weights), slices (no DataLoader), noise (added to the inpu
         late-mark (marks a checkpoint as whole only when it saves the next)
 Lost:   no-weights, no-buffers, no-optimizer, no-scheduler, no-scaler, no-average, no-count (of the average's updates)
         no-position, no-epoch, no-gradients, no-random, rank-0-random, no-warm-up (of the loss), new-split
+        no-train (goes on in eval mode), new-labels
         live (with thread: saves the tensors that training changes), raises (when it loads)
 """
 
@@ -94,6 +95,9 @@ def save():
 def load():
     saved = torch.load("last.pt")
     assert "raises" not in WORDS, "this checkpoint is of another version"
+    net.train("no-train" not in WORDS)
+    if "new-labels" in WORDS:
+        data.tensors[1].neg_()
     if "no-buffers" in WORDS:
         saved["weights"].update(net.named_buffers())
     for name, part in parts.items():
@@ -104,7 +108,7 @@ def load():
     if average and "no-average" not in WORDS:
         average.shadow = saved["average"]["shadow"]
         average.updates = 0 if "no-count" in WORDS else saved["average"]["updates"]
-    own = torch.load(f"rank{rank}.pt") if "slow-shard" in WORDS else saved["ranks"][rank]
+    own = torch.load(f"rank{rank}.pt") if "slow-shard" in WORDS else saved["ranks"][rank % len(saved["ranks"])]
     if "no-gradients" not in WORDS:
         for weight, gradient in zip(net.parameters(), own["gradients"]):
             weight.grad = gradient
