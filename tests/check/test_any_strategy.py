@@ -14,7 +14,7 @@ DEEPSPEED, SUITES = pytest.mark.deepspeed, pytest.mark.suites
         ("fsdp1", 2),
         ("fsdp2", 2),
         ("tp", 2),
-        ("tp", 4),
+        pytest.param("tp", 4, marks=SUITES),
         ("own", 2),
         pytest.param("zero1", 2, marks=[DEEPSPEED, SUITES]),
         pytest.param("zero2", 2, marks=DEEPSPEED),

@@ -72,7 +72,7 @@ LOST = [
     long("with_dcp.py partial", ["resume-loses-optimizer"], "allow_partial_load"),
     long("with_dcp.py broadcast", ["collective-mismatch"], "in the resumed run, the ranks wait"),
     long("with_dcp.py empty-shard", [None], "Missing key in checkpoint"),
-    long("with_lightning.py average", ["resume-loses-average"], "Give its callback state_dict"),
+    ("with_lightning.py average", ["resume-loses-average"], "Give its callback state_dict"),
     long("with_lightning.py workers", [PLACE], "repeats the batch of step 1"),
     long("with_lightning.py stateful", [PLACE], "it is in epoch 2", marks=[NEEDS_TORCHDATA]),
     long("with_lightning.py window", ["resume-loses-window"], "every_n_train_steps"),

@@ -4,7 +4,8 @@ import pytest
 
 SOUND = (
     *(("pipeline", 2), ("pipeline", 4), ("tensor_parallel", 2), ("context_parallel", 2)),
-    *(("flat_shards", 2), ("flat_shards", 4), ("partitioned_by_hand", 2), ("normalised", 2)),
+    *(("flat_shards", 2), ("partitioned_by_hand", 2), ("normalised", 2)),
+    pytest.param("flat_shards", 4, marks=pytest.mark.suites),
     *(("with_dtensors", 4), ("pipeline_by_hand", 2), ("flat_and_frozen", 2)),
 )
 # For each: the bug, and a part of what is said of it.

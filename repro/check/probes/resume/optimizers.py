@@ -121,7 +121,10 @@ class Optimizers:
         )
 
     def _schedules(self, optimizer: Any, forecast: bool) -> Iterator[Schedule]:
-        driving = [each for each in self._schedulers.values() if each.optimizer.param_groups is optimizer.param_groups]
+        built = [
+            each for each in self._schedulers.values() if hasattr(each, "optimizer")
+        ]  # on torch 1, not all have it
+        driving = [each for each in built if each.optimizer.param_groups is optimizer.param_groups]
         parts = {id(part) for scheduler in driving for part in _parts(scheduler)}
         for scheduler in driving:
             if id(scheduler) not in parts:
