@@ -22,9 +22,14 @@ def address(tensor: Any) -> int:
     return 0
 
 
+def generators() -> list[Any]:
+    """Torch's global ones. CUDA's only if it is in use, since asking would start it."""
+    on_cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *on_cuda]
+
+
 def generator_states() -> list[Any]:
-    """Of torch's global generators, as lists. CUDA's is read only if it is in use, since asking would start it."""
-    return [torch.get_rng_state().tolist(), torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist()]
+    return [generator.get_state().tolist() for generator in generators()]
 
 
 def held_by(optimizer: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ....core.text import some
@@ -70,11 +70,14 @@ def _where_else(pair: _Pair, runs: RankRuns) -> str:
     return ""
 
 
-def _known_rows(pair: _Pair, ranks: Sequence[RankRuns]) -> bool:
-    """Whether most of its other samples are ones that the first launch trained on at some step."""
-    new = set(pair.found.seen.rows).difference(pair.expected.seen.rows)
+def _first_with_known_rows(pairs: Sequence[_Pair], ranks: Sequence[RankRuns]) -> _Pair | None:
+    """Most of its other samples are ones that the first launch trained on at some step."""
     known = {row for runs in ranks for _, batch in _numbered(runs.first_launch) for row in batch.seen.rows}
-    return bool(new) and 2 * len(new & known) >= len(new)
+    for pair in pairs:
+        new = set(pair.found.seen.rows).difference(pair.expected.seen.rows)
+        if new and 2 * len(new & known) >= len(new):
+            return pair
+    return None
 
 
 def _by_the_loaders(pairs: Sequence[_Pair], runs: RankRuns) -> Place | None:
@@ -135,9 +138,8 @@ def _by_the_inputs(pairs: Sequence[_Pair], runs: RankRuns, ranks: Sequence[RankR
         return Place(Samples.SAME)
     # A tensor of noise is equal too where the noise is the same, and so proves nothing.
     shared = _share_a_part(same_noise or pairs, runs, tensors_count=not same_noise)
-    for pair in unexcused if shared else differing:
-        if _known_rows(pair, ranks):
-            return Place(Samples.OTHER, pair.step, "they belong to other steps")
+    if misplaced := _first_with_known_rows(unexcused if shared else differing, ranks):
+        return Place(Samples.OTHER, misplaced.step, "they belong to other steps")
     in_workers = any(began.workers for pair in pairs for _, began in pair.found.drawn)
     if shared or (in_workers and _share_a_part(pairs, runs, tensors_count=True)):
         return Place(Samples.ALTERED if in_workers else Samples.SAME, differing[0].step)
@@ -159,7 +161,7 @@ def _from_offset(skipped: int, runs: RankRuns, ranks: Sequence[RankRuns], noise:
             place = by_loaders if by_loaders and by_loaders.samples is not Samples.SAME else Place(Samples.IDENTICAL)
         else:
             place = by_loaders or _by_the_inputs(pairs, runs, ranks, noise)
-    return Place(place.samples, place.step, place.why, skipped)
+    return replace(place, skipped=skipped)
 
 
 def compare(runs: RankRuns, ranks: Sequence[RankRuns], backwards: int, noise: Noise) -> Place:

@@ -43,9 +43,8 @@ def _identity(began: PassBegan) -> tuple[str, int]:
     return began.location or "", began.samples or 0
 
 
-def _for_training(trace: Trace) -> list[tuple[str, int]]:
+def _for_training(trace: Trace, loaders: Mapping[int, tuple[str, int]]) -> list[tuple[str, int]]:
     """The loaders that give a batch for most steps. A thread that prefetches is not in step with training."""
-    loaders = {began.loader: _identity(began) for began in trace.of(PassBegan)}
     draws = {(step, loaders[drawn.loader]) for step, drawn in trace.with_steps(BatchDrawn) if not drawn.prefetched}
     counts = collections.Counter(loader for _, loader in draws)
     optimizers = {state.optimizer.number for state in trace.of(StateSeen)}
@@ -53,11 +52,11 @@ def _for_training(trace: Trace) -> list[tuple[str, int]]:
 
 
 def steps_of(trace: Trace) -> list[TrainingStep]:
-    training, steps = _for_training(trace), list[TrainingStep]()
+    identities = {began.loader: _identity(began) for began in trace.of(PassBegan)}
+    training, steps = _for_training(trace, identities), list[TrainingStep]()
     passes: dict[int, PassBegan] = {}
     latest: dict[tuple[str, int], tuple[BatchDrawn, PassBegan]] = {}
     batches: list[Batch] = []
-    identities = {began.loader: _identity(began) for began in trace.of(PassBegan)}
     datasets = {identities[read.loader]: read.samples for read in trace.of(DatasetRead)}
     for moment in trace.moments:
         event = moment.event

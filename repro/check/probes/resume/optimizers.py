@@ -121,9 +121,8 @@ class Optimizers:
         )
 
     def _schedules(self, optimizer: Any, forecast: bool) -> Iterator[Schedule]:
-        built = [
-            each for each in self._schedulers.values() if hasattr(each, "optimizer")
-        ]  # on torch 1, not all have it
+        # On torch 1, not every scheduler has the attribute.
+        built = [each for each in self._schedulers.values() if hasattr(each, "optimizer")]
         driving = [each for each in built if each.optimizer.param_groups is optimizer.param_groups]
         parts = {id(part) for scheduler in driving for part in _parts(scheduler)}
         for scheduler in driving:

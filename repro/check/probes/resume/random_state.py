@@ -13,13 +13,8 @@ import torch
 
 from ....core.events.resume import LentRandomState, RandomState
 from ....core.trace import raw_bytes, read_event
+from ..tensors import generators
 from .holding import lent_to
-
-
-def generators() -> list[torch.Generator]:
-    """CUDA's only if it is in use, since asking would start it."""
-    on_cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-    return [torch.default_generator, *on_cuda]
 
 
 def read() -> RandomState:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -36,7 +37,7 @@ def _contents(value: Any, key: object = "", depth: int = _DEPTH) -> Iterator[tup
     yield str(key), value
     if depth and isinstance(value, (Mapping, list, tuple)):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for _, (name, item) in zip(range(_MOST_ITEMS), items):
+        for name, item in itertools.islice(items, _MOST_ITEMS):
             yield from _contents(item, name, depth - 1)
 
 

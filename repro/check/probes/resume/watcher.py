@@ -27,7 +27,7 @@ from ..journal import RankJournal
 from ..loaders import Loaders
 from ..parameters import describe_stack
 from ..sketch import Sketchbook, flattened, is_coarse, tensors_in
-from ..tensors import held_by, local
+from ..tensors import generators, held_by, local
 from ..variables import Launch
 from ..workers import state_of
 from ..wrapping import STEPS_ALONE_PER_STEP, watch_the_group
@@ -41,12 +41,12 @@ _MOST_INPUTS = 64  # of one micro-batch: a decoding loop calls its model without
 
 
 def _generators(found: scope.Scope) -> dict[str, str]:
-    generators = {**dict(zip(TORCH_GENERATORS, random_state.generators())), "Python's random": random}
+    named = {**dict(zip(TORCH_GENERATORS, generators())), "Python's random": random}
     if "numpy.random" in sys.modules:
-        generators["numpy.random"] = sys.modules["numpy.random"]
-    known = set(map(id, generators.values()))
-    generators.update((path, each) for path, each in found.generators.items() if id(each) not in known)
-    return {name: state_of(generator) for name, generator in generators.items()}
+        named["numpy.random"] = sys.modules["numpy.random"]
+    known = set(map(id, named.values()))
+    named.update((path, each) for path, each in found.generators.items() if id(each) not in known)
+    return {name: state_of(generator) for name, generator in named.items()}
 
 
 def _running(package: str, attribute: str) -> Any:
