@@ -43,6 +43,8 @@ class Subject(Enum):
     JOIN = "Join"
     COMPILE = "Compiling and the Python reducer"
     FSDP = "FSDP"
+    PIPELINES = "Pipelines"
+    OTHER_STRATEGIES = "Tensor parallelism and DeepSpeed"
 
 
 @dataclass(frozen=True)
