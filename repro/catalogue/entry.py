@@ -25,6 +25,9 @@ class Onset(IntEnum):
     END_OF_FIRST_BACKWARD = 2
     NEXT_FORWARD = 3
     LATER = 4
+    AT_THE_LOAD = 5
+    AFTER_THE_LOAD = 6
+    IN_THE_SAMPLES = 7  # of a resumed run. They are compared last, and such a bug explains no other mismatch.
 
 
 class Subject(Enum):

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Iterable
 
 from ..core.cell import Buckets, Cell, Compile, Traits
-from ..core.outcome import Attempt, Environment, Failure, Prediction, Verdict
+from ..core.outcome import Attempt, Comparison, Environment, Failure, Prediction, Verdict
+from ..core.parity import first_difference
 from . import Bug, bugs, candidates, find
+from .entry import Onset
 
 
 def _as_ddp_sees_them(cell: Cell, traits: Traits) -> Traits:
@@ -43,8 +45,10 @@ def explanation(attempt: Attempt, cell: Cell, traits: Traits, environment: Envir
 def shows(bug: Bug, attempt: Attempt) -> bool:
     """Whether a bug that is triggered can look like this."""
     if attempt.verdict is Verdict.CRASH:
-        return bug.signed(attempt.failures[0].text)
-    return attempt.verdict in bug.symptoms
+        return bug.signed(attempt.failures[0].text) or bug.signed(attempt.failures[0].cause)
+    difference = first_difference(attempt.measures)
+    in_the_samples = difference is not None and difference.comparison is Comparison.SAMPLES
+    return attempt.verdict in bug.symptoms and in_the_samples == (bug.onset is Onset.IN_THE_SAMPLES)
 
 
 def signed_bug(failure: Failure, expected: Iterable[Bug]) -> str | None:

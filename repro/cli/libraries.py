@@ -15,7 +15,7 @@ _DECLARED = declared()
 # A node with no network can build no environment, so nobody should have to carry these there.
 _ONLY_FOR_ENVIRONMENTS = ("platformdirs", "pypi-simple", "requests", "tomli", "uv")
 
-STACK = ("torch", "lightning", "transformers", "accelerate")
+STACK = ("torch", "lightning", "transformers", "accelerate", "torchdata")
 ENVIRONMENTS = tuple(name for name in _DECLARED if name not in STACK)
 USUAL = tuple(name for name in ENVIRONMENTS if name not in _ONLY_FOR_ENVIRONMENTS)
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from enum import Enum
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
+from . import graph
 from .errors import BadInput, unknown
 from .observed import Observed
 
@@ -78,19 +79,11 @@ class Axis(ABC):
         raise BadInput(unknown(f"{self.name} value", text, shown))
 
 
-class Switch(Axis):
-    """A boolean setting that the wrapper keeps under the same name."""
+class Flag(Axis):
+    """A setting that is off unless it is asked for."""
 
-    def __init__(self, since: Release = ()) -> None:
-        super().__init__(False, (False, True), self._kept_by_the_wrapper, since=since)
-
-    def _kept_by_the_wrapper(self, cell: Any, observed: Observed) -> str:
-        wanted = getattr(cell, self.name)
-        for rank in observed.ranks:
-            seen = rank.wrapping.switches.get(self.name, False)
-            if seen != wanted:
-                return f"{self.name} was {seen}, not {wanted}"
-        return ""
+    def __init__(self, evidence: Evidence, since: Release = ()) -> None:
+        super().__init__(False, (False, True), evidence, since=since)
 
     def parse(self, text: str) -> Any:
         off, on = ("false", "no", "off", "n", "0"), ("true", "yes", "on", "y", "1")
@@ -99,6 +92,21 @@ class Switch(Axis):
     def label(self, value: Any) -> str:
         """Named only when it is on, so that ``pytest -k static_graph`` selects by it."""
         return self.name if value else ""
+
+
+class Switch(Flag):
+    """A flag that the wrapper keeps under the same name."""
+
+    def __init__(self, since: Release = ()) -> None:
+        super().__init__(self._kept_by_the_wrapper, since)
+
+    def _kept_by_the_wrapper(self, cell: Any, observed: Observed) -> str:
+        wanted = getattr(cell, self.name)
+        for rank in observed.ranks:
+            seen = rank.wrapping.switches.get(self.name, False)
+            if seen != wanted:
+                return f"{self.name} was {seen}, not {wanted}"
+        return ""
 
 
 class DdpSwitch(Switch):
@@ -110,7 +118,10 @@ class DdpSwitch(Switch):
 
 
 class Count(Axis):
-    """The first value is the default. ``most`` stops a typo from forking a thousand ranks."""
+    """The first value is the default. ``most`` stops a typo from forking a thousand ranks.
+
+    It starts at 0 only if that is its default, which the id then leaves out.
+    """
 
     def __init__(self, values: Sequence[int], evidence: Evidence, *, most: int, prefix: str) -> None:
         super().__init__(values[0], values, evidence)
@@ -118,13 +129,14 @@ class Count(Axis):
 
     def parse(self, text: str) -> Any:
         number = re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", text)
-        if not number or not 1 <= int(number[1]) <= self._most:
-            allowed = f"a whole number from 1 to {self._most}"
+        least = min(1, self.default)
+        if not number or not least <= int(number[1]) <= self._most:
+            allowed = f"a whole number from {least} to {self._most}"
             raise BadInput(f"{self.name} is {text[:_LONGEST_QUOTE]!r}. Allowed: {allowed}.")
         return int(number[1])
 
     def label(self, value: Any) -> str:
-        return f"{self._prefix}{value}"
+        return f"{self._prefix}{value}" if value else ""
 
 
 class Choice(Axis):
@@ -164,7 +176,7 @@ class Choice(Axis):
 
 
 class NameOrFactory(Axis):
-    """One of ``names``, the first by default, or a user's ``module:factory``."""
+    """One of ``names``, the first by default, a graph, or a user's ``module:factory``."""
 
     _FACTORY = re.compile(r"[^\W\d]\w*(\.\w+)*:\w+(\.\w+)*")
 
@@ -174,6 +186,8 @@ class NameOrFactory(Axis):
     def parse(self, text: str) -> Any:
         if self._FACTORY.fullmatch(text):
             return text
+        if graph.is_a_graph(text.lower()):
+            return str(graph.parse(text))
         return self._look_up(text, dict(zip(self.values, self.values)), [*self.values, "MODULE:FACTORY"])
 
     def label(self, value: Any) -> str:

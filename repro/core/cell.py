@@ -6,9 +6,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from .axes import Axis, Choice, Count, DdpSwitch, NameOrFactory, Switch, Word, plain
+from . import resume_axes
+from .axes import Axis, Choice, Count, DdpSwitch, Flag, NameOrFactory, Switch, Word, plain
 from .errors import BadInput, unknown
+from .graph import GRAPH, is_a_graph
 from .observed import Observed
+from .pipeline_axis import MICRO_BATCHES, RANKS_OF_A_PIPELINE, Pipeline, ran_that_schedule
+from .resume_axes import Loader, Resume, Saving
 
 
 def _took_every_micro_batch(cell: Cell, observed: Observed) -> str:
@@ -38,6 +42,8 @@ class Optimization(Word):
 
 
 def _synced_when_due(cell: Cell, observed: Observed) -> str:
+    if cell.is_a_pipeline:  # its schedule decides when to sync
+        return ""
     backwards = observed.last_step
     before_the_last_micro_batch = len(backwards) - len(backwards) // cell.accumulate_grad_batches
     for index, ranks in enumerate(backwards):
@@ -72,7 +78,7 @@ def _computed_in_it(cell: Cell, observed: Observed) -> str:
 
 
 WORKLOADS: tuple[str, ...] = ("mlp", "shared_block", "unused_branch", "bert", "gan_detach", "gan_toggle", "two_losses")
-WORKLOADS += ("branch_by_rank", "branch_by_micro_batch", "tied", "sparse_embedding")
+WORKLOADS += ("branch_by_rank", "branch_by_micro_batch", "tied", "sparse_embedding", "sparse_sum")
 
 
 def _ran_through_the_wrapper(cell: Cell, observed: Observed) -> str:
@@ -108,8 +114,8 @@ def _called_backward(cell: Cell, observed: Observed) -> str:
 
 def _spanned_the_ranks(cell: Cell, observed: Observed) -> str:
     for rank in observed.ranks:
-        if rank.wrapping.world_size != cell.world_size:
-            return f"world_size was {rank.wrapping.world_size}, not {cell.world_size}"
+        if rank.wrapping.world_size != cell.replicas:
+            return f"world_size was {rank.wrapping.world_size}, not {cell.replicas}"
     return ""
 
 
@@ -125,8 +131,8 @@ def _filled_the_buckets(cell: Cell, observed: Observed) -> str:
     for rank in observed.ranks if cell.uses_reducer else ():
         seen = Buckets.MANY if rank.wrapping.parts > 1 else Buckets.ONE
         # A user's model may be too large for one, and a sparse gradient always has its own.
-        needs_more = seen is Buckets.MANY and (cell.has_own_workload or cell.workload == "sparse_embedding")
-        if seen is not cell.buckets and not needs_more:
+        needs_more = seen is Buckets.MANY and (cell.has_own_workload or "sparse" in cell.workload)
+        if seen is not cell.buckets and not needs_more and len(rank.weights) > 1:
             return f"DDP used {rank.wrapping.parts} bucket(s), not {cell.buckets}"
     return ""
 
@@ -150,9 +156,10 @@ class ShardedUnits(Word):
 
 def _had_those_units(cell: Cell, observed: Observed) -> str:
     wrapping = observed.ranks[0].wrapping
-    # A user's model may be one layer.
+    # A user's model may be one layer, and all the layers of a graph may be tied.
     if wrapping.sharded and (wrapping.parts > 1) != (cell.sharded_units is ShardedUnits.LAYER):
-        return "" if cell.has_own_workload and wrapping.parts == 1 else f"the model had {wrapping.parts} unit(s)"
+        may_be_one = cell.has_own_workload or is_a_graph(cell.workload)
+        return "" if may_be_one and wrapping.parts == 1 else f"the model had {wrapping.parts} unit(s)"
     return ""
 
 
@@ -172,12 +179,15 @@ class CommHook(Word):
     NONE = "none"
     ALLREDUCE = "allreduce"
     FP16_COMPRESS = "fp16_compress"
+    POWER_SGD = "power_sgd"
 
 
 def _reduced_through_it(cell: Cell, observed: Observed) -> str:
     for rank in observed.ranks if cell.comm_hook is not CommHook.NONE else ():  # a fix may bring a hook of its own
-        if rank.wrapping.comm_hook != f"{cell.comm_hook}_hook":
+        if plain(rank.wrapping.comm_hook) != plain(f"{cell.comm_hook}_hook"):
             return f"the comm hook was {rank.wrapping.comm_hook or 'none'}, not {cell.comm_hook}"
+        if cell.comm_hook is CommHook.POWER_SGD and not rank.compressed:
+            return "PowerSGD compressed no gradient"
     return ""
 
 
@@ -243,7 +253,7 @@ class Cell:
             },
         )
     )
-    workload: str = _axis(NameOrFactory(WORKLOADS, _ran_through_the_wrapper))
+    workload: str = _axis(NameOrFactory((*WORKLOADS, GRAPH), _ran_through_the_wrapper))
     framework: Framework = _axis(Choice(Framework.LIGHTNING, _called_backward, labels={"lightning": "lightning"}))
     world_size: int = _axis(Count((2, 3, 4), _spanned_the_ranks, most=128, prefix="ranks"))
     buckets: Buckets = _axis(
@@ -261,7 +271,12 @@ class Cell:
     reduce_scatter_unused_params: bool = _axis(Switch(since=(2, 13)))
     optimizer: Optimizer = _axis(Choice(Optimizer.LOCAL, _stepped_with_it))
     comm_hook: CommHook = _axis(
-        Choice(CommHook.NONE, _reduced_through_it, labels={"allreduce": "allreduce_hook", "fp16_compress": "fp16_hook"})
+        Choice(
+            CommHook.NONE,
+            _reduced_through_it,
+            labels={"allreduce": "allreduce_hook", "fp16_compress": "fp16_hook", "power_sgd": "power_sgd_hook"},
+            later={CommHook.POWER_SGD: (1, 13)},  # its state cannot be saved before
+        )
     )
     uneven_inputs: UnevenInputs = _axis(Choice(UnevenInputs.NONE, _last_rank_ran_out))
     compile: Compile = _axis(
@@ -274,6 +289,33 @@ class Cell:
             later={Compile.PYTHON_REDUCER: (2, 7)},
         )
     )
+    # From this release a schedule divides by its micro-batches, and the V schedule exists.
+    pipeline: Pipeline = _axis(
+        Choice(
+            Pipeline.NONE,
+            ran_that_schedule,
+            labels={member: f"pipeline_{member}" for member in Pipeline if member.schedule},
+            since=(2, 7),
+        )
+    )
+    resume: Resume = _axis(
+        Choice(
+            Resume.NONE,
+            resume_axes.went_on_from_a_save,
+            labels={member: f"resume_{member}" for member in Resume if member is not Resume.NONE},
+            since=(2, 0),
+        )
+    )
+    saving: Saving = _axis(Choice(Saving.USUAL, resume_axes.saved_so, since=(2, 3)))
+    loader: Loader = _axis(
+        Choice(
+            Loader.PLAIN,
+            resume_axes.read_through_it,
+            labels={member: f"{member}_loader" for member in Loader if member is not Loader.PLAIN},
+        )
+    )
+    shuffle: bool = _axis(Flag(resume_axes.shuffled_so))
+    workers: int = _axis(Count((0, 1, 2), resume_axes.had_those_workers, most=8, prefix="workers"))
 
     def __post_init__(self) -> None:
         for name, axis in AXES.items():
@@ -288,12 +330,32 @@ class Cell:
     @property
     def skips_sync(self) -> bool:
         """Whether some micro-batches run under ``no_sync``."""
-        return self.accumulate_grad_batches > 1 and self.optimization is not Optimization.MANUAL
+        accumulates = self.accumulate_grad_batches > 1 and not self.is_a_pipeline  # each step() of a schedule syncs
+        return accumulates and self.optimization is not Optimization.MANUAL
+
+    @property
+    def is_a_pipeline(self) -> bool:
+        return self.pipeline is not Pipeline.NONE
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume is not Resume.NONE
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the model train side by side."""
+        return self.world_size // RANKS_OF_A_PIPELINE if self.is_a_pipeline else self.world_size
+
+    @property
+    def batches_a_step(self) -> int:
+        """Of all replicas together."""
+        return self.accumulate_grad_batches * self.replicas * (MICRO_BATCHES if self.is_a_pipeline else 1)
 
     @property
     def uses_reducer(self) -> bool:
         """Whether DDP's own reducer syncs the gradients, which is what DDP's options and classic bugs are about."""
-        return self.strategy is Strategy.DDP and self.compile is not Compile.PYTHON_REDUCER
+        alone = self.is_a_pipeline and self.replicas == 1
+        return self.strategy is Strategy.DDP and self.compile is not Compile.PYTHON_REDUCER and not alone
 
     @property
     def skips_unused_buckets(self) -> bool:
@@ -371,6 +433,12 @@ class Traits:
     unfreezes_parameters: bool = False  # that were frozen in the first forward
     runs_every_layer: bool = False  # in each forward, whatever its backward reaches
     sparse: bool = False
+    # Its memory, with a gradient that is still to be used. A cast between the two makes a copy.
+    shares_a_sparse_gradient: bool = False
+    shares_a_sparse_gradient_under_autocast: bool = False
+    sparse_layer_gets_dense_gradient: bool = False
+    sparse_layer_gets_no_gradient: bool = False
+    returns_an_unused_output: bool = False  # to which some parameter leads that no loss reaches
     uses_a_parameter_twice: bool = False
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False

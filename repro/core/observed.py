@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from .events.matrix import BackwardEnded, TrainingEnded
+from .events.matrix import BackwardEnded, BatchTaken, TrainingEnded
 from .trace import Trace
 
 
 @dataclass(frozen=True)
 class ObservedRank(TrainingEnded):
-    """``backwards`` has those of each optimizer step."""
+    """``backwards`` has those of each optimizer step, and ``samples`` the numbers of its batches."""
 
     backwards: tuple[tuple[BackwardEnded, ...], ...]
+    samples: tuple[tuple[int, ...], ...]
     loss_scale: float
 
     @property
@@ -47,10 +48,18 @@ class Observed:
         return list(zip(*(rank.backwards[-1] for rank in self.ranks if rank.backward_count == most)))
 
 
+def samples_of(trace: Trace) -> tuple[tuple[int, ...], ...]:
+    """The batches of each optimizer step. They are recorded only where a loader chooses them."""
+    samples = []
+    for step in range(len(trace.steps)):
+        samples.append(tuple(taken.index for taken in trace.of(BatchTaken, step)))
+    return tuple(samples)
+
+
 def _observe(trace: Trace) -> ObservedRank:
     (ended,) = trace.of(TrainingEnded)
     backwards = []
     for step in range(len(trace.steps)):
         backwards.append(tuple(trace.of(BackwardEnded, step)))
     loss_scale = trace.steps[0].loss_scale if trace.steps else 1.0
-    return ObservedRank(**vars(ended), backwards=tuple(backwards), loss_scale=loss_scale)
+    return ObservedRank(**vars(ended), backwards=tuple(backwards), samples=samples_of(trace), loss_scale=loss_scale)

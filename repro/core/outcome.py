@@ -58,6 +58,7 @@ class Environment:
     backend: str = "gloo"
     device: str = "cpu"
     origins: tuple[Origin, ...] = ()
+    torchdata: str | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -76,8 +77,10 @@ class Environment:
     def differences(self, other: Environment) -> str:
         """Such as ``torch 2.0.1 and 2.13.0``, or the empty string."""
         phrases = []
+        # Only some cells need torchdata, and a file need not name it.
+        left_out = ("origins",) if self.torchdata and other.torchdata else ("origins", "torchdata")
         for name in vars(self):
-            if name != "origins" and self.described(name) != other.described(name):
+            if name not in left_out and self.described(name) != other.described(name):
                 phrases.append(f"{name} {self.described(name) or 'absent'} and {other.described(name) or 'absent'}")
         return "; ".join(phrases)
 
@@ -87,6 +90,9 @@ PEER_LOST = re.compile(
     r"Connection (closed|reset) by peer|Socket closed|Broken pipe.*gloo|gloo.*Broken pipe"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
 )
+
+
+_CAUSED = "The above exception was the direct cause of the following exception"
 
 
 class Ending(Word):
@@ -112,6 +118,13 @@ class Failure:
     def text(self) -> str:
         return f"{self.type}: {self.message}"
 
+    @property
+    def cause(self) -> str:
+        """The first error of a chain of ``raise ... from``, or the empty string. A pipeline wraps every error so."""
+        first, chained, _ = self.traceback.partition(_CAUSED)
+        error = re.search(r"^(?!Traceback)\S.*", first, re.MULTILINE | re.DOTALL)
+        return error[0].strip() if chained and error else ""
+
 
 class Comparison(Word):
     RANK_GRADIENTS = "rank_gradients"
@@ -119,6 +132,8 @@ class Comparison(Word):
     REPLAY = "replay"
     LARGE_BATCH = "large_batch"
     UPDATE = "update"
+    UNBROKEN = "unbroken"  # a resumed run's gradients and weights against those of the run that saved
+    SAMPLES = "samples"  # and its samples
 
 
 @dataclass(frozen=True)

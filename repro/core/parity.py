@@ -20,6 +20,8 @@ RANK_BOUND = 1e-6
 # The replay rounds as the ranks do, except in the order of a sum. Honest runs stay about 100 times below these.
 REPLAY_BOUND = 1e-5
 UPDATE_BOUND = 1e-5
+# A resumed run repeats the very same operations, except that its first step may add up the ranks in another order.
+UNBROKEN_BOUND = 1e-4
 # One large batch rounds differently. Each is far below a wrong loss scale, and at least six times the honest noise,
 # except for BERT under FSDP2 in bf16, whose norms and embeddings compute in bf16 too: that reaches 3.9e-2.
 LARGE_BATCH_BOUND = {Precision.FP32: 2e-5, Precision.BF16: 5e-2, Precision.FP16: 1e-2}
@@ -41,6 +43,8 @@ _WORDING = {
     Comparison.REPLAY: "gradients differ from one device",
     Comparison.LARGE_BATCH: "gradients differ from one large batch",
     Comparison.UPDATE: "the weight update differs from one device",
+    Comparison.UNBROKEN: "gradients or weights differ from those of the run that saved",
+    Comparison.SAMPLES: "the samples differ from those of the run that saved",
 }
 
 # Within a step, a difference is reported where it is nearest the cause.
@@ -50,6 +54,8 @@ _NEAREST_THE_CAUSE = (
     Comparison.LARGE_BATCH,
     Comparison.UPDATE,
     Comparison.RANK_WEIGHTS,
+    Comparison.SAMPLES,
+    Comparison.UNBROKEN,
 )
 
 
@@ -198,6 +204,18 @@ def _weight_gaps(
             yield _Gap(name, math.inf, "exists on one side only")
         else:
             yield _gap(name, seen, wanted[name], sizes[name])
+
+
+def compare_with_unbroken(ranks: Sequence[Trace], unbroken: Sequence[Trace]) -> list[Measure]:
+    """Gradients and weights against those of a run that never stopped, where one device cannot repeat them."""
+    measures = []
+    for step, wanted in zip(_steps_of(ranks), _steps_of(unbroken)):
+        gaps = [
+            *_between_ranks([wanted.gradients[0], *step.gradients]),
+            *_between_ranks([wanted.after[0], *step.after]),
+        ]
+        measures.append(_measure(Comparison.UNBROKEN, step.number, UNBROKEN_BOUND, gaps))
+    return measures
 
 
 def first_difference(measures: Iterable[Measure]) -> Measure | None:

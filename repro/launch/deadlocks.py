@@ -19,6 +19,10 @@ class Watch(Protocol):
         """Since the last look. ``ranks`` are all of the job's, by process id."""
 
 
+def _asleep(process: psutil.Process) -> bool:
+    return process.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
+
+
 class AllAsleep:
     """gloo waits by sleeping. Ranks that have returned sleep for good."""
 
@@ -31,7 +35,10 @@ class AllAsleep:
         try:
             processes = list(map(psutil.Process, ranks))
             before, self._switches = self._switches, [process.num_ctx_switches() for process in processes]
-            return before == self._switches and all(each.status() == psutil.STATUS_SLEEPING for each in processes)
+            if before != self._switches or not all(map(_asleep, processes)):
+                return False
+            # A rank also sleeps while its loader's workers start.
+            return all(all(map(_asleep, process.children())) for process in processes)
         except psutil.Error:  # one has just ended
             return False
 

@@ -65,7 +65,8 @@ class Launch:
         first = self.failures[0]
         if first.ending is Ending.STUCK:
             return Attempt(Verdict.HANG, first.message, failures=self.failures)
-        return Attempt(Verdict.CRASH, f"rank {first.rank}: {first.text}", failures=self.failures)
+        cause = f"\ncaused by {first.cause}" if first.cause else ""
+        return Attempt(Verdict.CRASH, f"rank {first.rank}: {first.text.rstrip()}{cause}", failures=self.failures)
 
     @property
     def log(self) -> str:

@@ -60,14 +60,18 @@ class Experiment(ABC):
         """The verdict and the log, whatever the catalogue expects."""
         started = time.monotonic()
         with self.launcher.folder() as folder:
-            attempt, log = self._judge(self.train(folder), folder)
+            attempt, log = self.judge(folder)
         return dataclasses.replace(attempt, seconds=time.monotonic() - started), log
 
-    def _judge(self, trained: Launch, folder: Path) -> tuple[Attempt, str]:
+    def read(self, folder: Path, rank: int) -> Trace:
+        return read_trace(folder, f"rank{rank}")
+
+    def judge(self, folder: Path) -> tuple[Attempt, str]:
+        trained = self.train(folder)
         if failed := trained.failed():
             first = failed.failures[0]
             return failed, trained.log + (first.traceback or first.text)
-        ranks = [read_trace(folder, f"rank{report.rank}") for report in trained.reports]
+        ranks = [self.read(folder, report.rank) for report in trained.reports]
         if alone := self.repeat_alone(ranks, folder):
             reason = f"the replay on one device failed: {alone.failures[0].text}"
             inconclusive = Attempt(Verdict.INCONCLUSIVE, reason, failures=alone.failures)

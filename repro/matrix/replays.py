@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.cell import Cell, Strategy
+from ..core.observed import samples_of
 from ..core.trace import Trace
+from .training.histories import ranks_of_one_model
 
 # More than the distinct replays of the core suite, whose cells come back to each of them.
 _KEPT = 32
 _TRACES = ("replay", "large_batch")
 
 
-def key(cell: Cell, recorded: Trace) -> object:
+def key(cell: Cell, ranks: Sequence[Trace]) -> object:
     """All that the reference reads, bit for bit, so sharing it takes nothing from the proof."""
     read: list[object] = [cell.workload, cell.precision, cell.accumulate_grad_batches, cell.world_size]
-    read += [cell.uneven_inputs, cell.strategy is Strategy.DDP]
-    for step in recorded.steps:
+    read += [cell.uneven_inputs, cell.strategy is Strategy.DDP, cell.pipeline, *map(samples_of, ranks)]
+    for step in itertools.chain(*(ranks[rank].steps for rank in ranks_of_one_model(cell))):
         read += [step.loss_scale, step.skipped]
         for name, tensor in (*step.before.items(), *step.gradients.items()):
             read += [name, tensor and tensor.digest]

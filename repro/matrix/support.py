@@ -15,17 +15,31 @@ from ..core.cell import (
     Strategy,
     Traits,
 )
+from ..core.graph import GRAPH
 from ..core.outcome import Environment
+from ..core.pipeline_axis import RANKS_OF_A_PIPELINE
+from ..core.resume_axes import Loader
 from .training.drivers import driver, release
+from .training.graph_source import AS_GRAPHS, graph_of
 
 _OF_DDP = ("optimizer", "comm_hook", "uneven_inputs", "compile")
 _OF_SHARDING = ("sharded_units", "reduce_scatter_unused_params")
+OF_A_RESUME = ("saving", "loader", "shuffle", "workers")
+_NOT_IN_A_PIPELINE = (
+    "optimization",
+    "optimizer",
+    "uneven_inputs",
+    "compile",
+    "skip_all_reduce_unused_params",
+    "resume",
+)
 
 
 def packages(cell: Cell) -> list[str]:
     """What the cell needs installed besides torch."""
     for_the_model = ["transformers"] if cell.workload == "bert" else []
-    return list(dict.fromkeys([*for_the_model, *driver(cell.framework).PACKAGES]))
+    for_the_data = ["torchdata"] if cell.loader is Loader.STATEFUL else []
+    return list(dict.fromkeys([*for_the_model, *driver(cell.framework).PACKAGES, *for_the_data]))
 
 
 def missing_package(cell: Cell, environment: Environment) -> str | None:
@@ -53,26 +67,70 @@ def stack_lacks(cell: Cell, environment: Environment) -> str:
     return contradiction(cell) or _driver_lacks(cell) or driver(cell.framework).unsupported(cell, environment)
 
 
-def foreign_to(strategy: Strategy) -> list[str]:
-    """The axes that mean nothing under a strategy."""
-    if strategy is Strategy.DDP:
-        return list(_OF_SHARDING)
-    return [name for name, axis in AXES.items() if axis.ddp_options or name in _OF_DDP]
+def foreign_axes(cell: Cell) -> dict[str, str]:
+    """The axes that must keep their defaults beside the cell's other settings, each with the words for why."""
+    of_ddp = [name for name, axis in AXES.items() if axis.ddp_options or name in _OF_DDP]
+    if cell.strategy is Strategy.DDP:
+        foreign = dict.fromkeys(_OF_SHARDING, "is a setting of fsdp2 and hsdp, and the strategy is ddp")
+    else:
+        foreign = dict.fromkeys(of_ddp, f"is a setting of DDP, and the strategy is {cell.strategy}")
+    if cell.is_a_pipeline and cell.replicas == 1:
+        foreign |= dict.fromkeys(
+            [*of_ddp, "strategy"], "needs replicas to join, and a pipeline has them from world_size=4"
+        )
+    if cell.is_a_pipeline:
+        foreign |= dict.fromkeys(_NOT_IN_A_PIPELINE, "is not crossed with pipelines")
+    if not cell.resumes:
+        foreign |= dict.fromkeys(OF_A_RESUME, "is a setting of a cell that resumes, and resume is none")
+    return foreign
 
 
 def contradiction(cell: Cell) -> str:
     """Settings that exclude each other on any stack."""
+    if cell.workload == GRAPH:
+        return f"only a hunt takes workload={GRAPH}. Spell one out, as in {AS_GRAPHS['sparse_sum']}"
     sharded = cell.strategy is not Strategy.DDP
-    for name in foreign_to(cell.strategy):
+    for name, why in foreign_axes(cell).items():
         if getattr(cell, name) != AXES[name].default:
-            other = "DDP" if sharded else "fsdp2 and hsdp"
-            return f"{name} is a setting of {other}, and the strategy is {cell.strategy}"
+            return f"{name} {why}"
+    if reason := _against_a_pipeline(cell) if cell.is_a_pipeline else _against_a_resume(cell):
+        return reason
     if cell.strategy is Strategy.HSDP and (cell.world_size < 4 or cell.world_size % 2):
         return "hsdp needs world_size=4 or a larger even number, for replicas of two shards each"
     if cell.world_size == 1 and (cell.joins or sharded):
         return "one rank has nothing to join or to shard"
     if cell.compile is not Compile.NONE and cell.checkpointing is Checkpointing.REENTRANT:
         return "torch.compile makes every checkpoint a non-reentrant one"
+    return ""
+
+
+def _against_a_pipeline(cell: Cell) -> str:
+    if cell.world_size % RANKS_OF_A_PIPELINE:
+        return f"a pipeline has {RANKS_OF_A_PIPELINE} ranks, so it needs an even world_size"
+    if cell.strategy is Strategy.HSDP or cell.comm_hook is CommHook.POWER_SGD:
+        return "hsdp and power_sgd are not crossed with pipelines"
+    if cell.precision is Precision.FP16:
+        return "a gradient scaler sees only its own stage's overflows, so a pipeline cannot use it"
+    graph = graph_of(cell)
+    if not graph:
+        return f"a pipeline cannot cut {cell.workload} into stages. It takes {', '.join(AS_GRAPHS)} or a graph"
+    if graph.named_by("out"):
+        return "a block of a pipeline has one output, so its graph can have no step out"
+    if cell.workload == "tied" and cell.replicas > 1 and cell.pipeline.stages > RANKS_OF_A_PIPELINE:
+        return "each stage has a wrapper of its own, and two wrappers cannot share a weight"
+    return ""
+
+
+def _against_a_resume(cell: Cell) -> str:
+    if cell.comm_hook is CommHook.POWER_SGD and not cell.resumes:
+        return "one device cannot repeat power_sgd, so its reference is an unbroken run of itself, which needs resume"
+    if cell.resumes and cell.joins:
+        return "a loader gives each rank as many samples, so resume is not crossed with uneven_inputs"
+    if cell.loader in (Loader.ITERABLE, Loader.BY_LENGTH):
+        if cell.framework is not Framework.HF_TRAINER:
+            return f"loader={cell.loader} is a setting of hf_trainer, and the framework is {cell.framework}"
+        if cell.shuffle:
+            return f"loader={cell.loader} has an order of its own, so it takes no shuffle"
     return ""
 
 
@@ -91,10 +149,16 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
         return "only DDP on gloo can reduce a sparse gradient"
     if traits.sparse and cell.comm_hook is CommHook.FP16_COMPRESS:
         return "gloo cannot reduce a sparse gradient in fp16"
+    if traits.sparse and cell.comm_hook is CommHook.POWER_SGD:
+        return "PowerSGD cannot compress a sparse gradient"
+    if cell.resumes and (traits.backwards > 1 or traits.graph_changes or traits.differs_by_rank):
+        return f"a resume needs one backward a batch, always through the same layers, and {cell.workload} has not"
     if traits.sparse and cell.framework is Framework.HF_TRAINER:
         return "the HF Trainer takes the norm of every gradient, which torch cannot do for a sparse one"
     if traits.backwards > 1 and cell.optimization is Optimization.AUTOMATIC:
         return f"{cell.workload} runs {traits.backwards} backwards a step, which needs manual optimization"
     if cell.checkpointing is not Checkpointing.NONE and not traits.can_checkpoint:
+        if graph_of(cell):
+            return "no layer of this graph has an input that needs a gradient, so none can be checkpointed"
         return f"the model of {cell.workload} has no gradient_checkpointing_enable(options) method"
     return ""

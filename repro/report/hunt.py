@@ -61,8 +61,10 @@ def found(quarry: Quarry) -> str:
 def _in_full(heading: str, family: Family, style: str) -> Iterator[Text]:
     yield Text(wrap(f"{heading}: {family.verdict} in {summary.count(family.cells)}"), style)
     rows = [("trigger", trigger(family.cell)), ("seen", shortened(family.reason, _LONGEST_REASON))]
-    rows.append(("bug", family.bug or ""))
+    rows += [("bug", family.bug or ""), ("with fixes", ", ".join(family.fixes))]
     command = "" if family.cell.has_own_workload else command_lines(export_words(family.cell), "  ") + "\n"
+    if command and family.fixes:
+        command += f"  Save it as cell.py, and run: ddp-repro fix {' '.join(family.fixes)} -- python cell.py\n"
     yield Text(f"{labelled(rows)}\n{command}")
 
 

@@ -23,6 +23,8 @@ _LABELS = {
     Comparison.UPDATE: "weight update against one device",
     Comparison.RANK_GRADIENTS: "gradients between ranks",
     Comparison.RANK_WEIGHTS: "weights between ranks",
+    Comparison.UNBROKEN: "gradients and weights against the run that saved",
+    Comparison.SAMPLES: "share of samples that the run that saved did not have there",
 }
 
 

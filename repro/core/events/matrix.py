@@ -43,7 +43,11 @@ class Wrapping:
 
 @dataclass(frozen=True)
 class TrainingEnded(Event):
-    """``callers`` are the packages that led to a backward, and ``optimizers`` the classes that stepped."""
+    """``callers`` are the packages that led to a backward, and ``optimizers`` the classes that stepped.
+
+    ``schedule`` is the class that ran a pipeline. A cell that resumes has a kind of ``loader`` with its ``workers``,
+    and the names of the files that it ``saved``. PowerSGD has ``compressed`` some gradient or none.
+    """
 
     dtypes: tuple[str, ...]
     callers: tuple[str, ...]
@@ -51,6 +55,18 @@ class TrainingEnded(Event):
     compiled_graphs: int
     weights: Mapping[str, Stored]
     wrapping: Wrapping
+    schedule: str
+    loader: str
+    workers: int
+    saved: tuple[str, ...]
+    compressed: bool
+
+
+@dataclass(frozen=True)
+class BatchTaken(Event):
+    """The model was given the batch of this number."""
+
+    index: int
 
 
 @dataclass(frozen=True)

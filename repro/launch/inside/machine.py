@@ -61,7 +61,8 @@ def describe_stack() -> Environment:
     _, lightning, pytorch_lightning, transformers, accelerate = (package.version for package in found)
     origins = tuple(package.origin for package in found if package.origin)
     frameworks = lightning, pytorch_lightning, transformers, accelerate
-    return Environment(str(torch.__version__), *frameworks, platform.python_version(), origins=origins)
+    python, torchdata = platform.python_version(), identify("torchdata").version
+    return Environment(str(torch.__version__), *frameworks, python, origins=origins, torchdata=torchdata)
 
 
 def find_cards() -> Cards:

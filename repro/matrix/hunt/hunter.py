@@ -9,30 +9,41 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from ...catalogue import Bug
 from ...catalogue import prediction as catalogue
+from ...core import parity
 from ...core.cell import Cell
-from ...core.outcome import Attempt, Verdict
+from ...core.outcome import Attempt, Comparison, Prediction, Verdict
 from ..choices import Choices
 from ..prover import Prover
-from .draws import Draws, features
+from ..resumed import AFTER_THE_RESUME
+from .draws import Draws, ingredients
 from .quarry import REPEATS, Family, Quarry
 from .shrinking import contains, shrink
 
 # What varies between two runs into one error: numbers, addresses, and the names that it quotes.
 _DETAILS = re.compile(r"0x[0-9a-f]+|\d+|'[^']*'")
 _SYMPTOM_LENGTH = 80
+# Once a known bug has shown in so many cells, only one in so many of its cells still runs without the fix.
+_ENOUGH_OF_A_KNOWN_BUG = 10
 
 
 def _symptom(attempt: Attempt) -> str:
     if attempt.verdict is Verdict.MISMATCH:
-        return "wrong gradients or weights"
+        difference = parity.first_difference(attempt.measures)
+        wrong = (
+            "other samples"
+            if difference and difference.comparison is Comparison.SAMPLES
+            else "wrong gradients or weights"
+        )
+        return wrong + " after a resume" * attempt.reason.startswith(AFTER_THE_RESUME)
     if not attempt.failures or attempt.verdict is Verdict.INCONCLUSIVE:
         return _DETAILS.sub("_", attempt.reason)[:_SYMPTOM_LENGTH]
     first = attempt.failures[0]
     # Such ranks wait for ever or abort, by the sizes of their tensors.
     if attempt.verdict is Verdict.HANG or "mismatched collectives" in first.message:
         return "the ranks' collectives do not match"
-    return _DETAILS.sub("_", " ".join(first.text.split()))[:_SYMPTOM_LENGTH]
+    return _DETAILS.sub("_", " ".join((first.cause or first.text).split()))[:_SYMPTOM_LENGTH]
 
 
 def _alike(one: Family, other: Family) -> bool:
@@ -44,10 +55,10 @@ class Hunter:
 
     def __init__(self, prover: Prover, start: Quarry, only: Choices, changed: Callable[[], None]) -> None:
         self._prover, self._quarry, self._changed = prover, start, changed
-        self._draws = Draws(start.seed, only, prover.predict)
+        self._draws = Draws(start.seed, only, self._predict_with_fixes)
         self._began = time.monotonic() - start.seconds
         self._lock = threading.Lock()
-        self._seen: dict[Cell, Family] = {}
+        self._seen: dict[tuple[Cell, tuple[str, ...]], Family] = {}
 
     @property
     def quarry(self) -> Quarry:
@@ -84,52 +95,79 @@ class Hunter:
     def _update(self, **fields: object) -> None:
         self._quarry = dataclasses.replace(self._quarry, **fields)  # type: ignore[arg-type]
 
+    def _fixes(self, cell: Cell) -> tuple[str, ...]:
+        """Those that leave no known bug in the cell. Empty if it has none, or one that they cannot cure."""
+        bug, environment = self._prover.predict(cell).bug, self._prover.launcher.environment
+        return catalogue.cure(bug, cell, self._prover.traits(cell), environment) if bug else ()
+
+    def _predict_with_fixes(self, cell: Cell) -> Prediction:
+        return Prediction(Verdict.MATCH) if self._fixes(cell) else self._prover.predict(cell)
+
+    def _has_shown_often(self, bug: str | None) -> bool:
+        return any(family.bug == bug and family.cells >= _ENOUGH_OF_A_KNOWN_BUG for family in self._quarry.families)
+
     def _try(self, place: int, cell: Cell) -> None:
-        where, family = self._sort(self._observe(cell))
+        fixes, found = self._fixes(cell), []
+        if not (fixes and place % _ENOUGH_OF_A_KNOWN_BUG and self._has_shown_often(self._prover.predict(cell).bug)):
+            found.append(self._sort(self._observe(cell, fixed=False), fixed=False))
+        if fixes:
+            found.append(self._sort(self._observe(cell, fixed=True), fixed=True))
         with self._lock:
-            if where:
-                self._update(**{where: _counted(getattr(self._quarry, where), family)})
+            for where, family in found:
+                if where:
+                    self._update(**{where: _counted(getattr(self._quarry, where), family)})
             unfinished = tuple(other for other in self._quarry.unfinished if other != place)
             self._update(tried=self._quarry.tried + 1, unfinished=unfinished)
         self._changed()
 
-    def _sort(self, seen: Family) -> tuple[str | None, Family]:
+    def _sort(self, seen: Family, fixed: bool) -> tuple[str | None, Family]:
         """The list of the quarry that a result belongs in, and its family there."""
         if seen.verdict is Verdict.MATCH:
-            bug = self._prover.predict(seen.cell).bug
+            bug = None if fixed else self._prover.predict(seen.cell).bug
             return "spared" if bug else None, dataclasses.replace(seen, bug=bug)
         if seen.verdict is Verdict.INCONCLUSIVE:
             return "inconclusive", seen
         for family in self._quarry.families:
             if _alike(family, seen) and (family.bug or contains(seen.cell, family.cell)):
                 return "families", family
-        smallest = self._observe(shrink(seen.cell, lambda cell: self._fails_like(seen, self._observe(cell))))
+        cell = shrink(
+            seen.cell,
+            lambda cell: self._may_fail_like(seen, cell) and self._fails_like(seen, self._observe(cell, fixed)),
+        )
+        smallest = self._observe(cell, fixed)
         for family in self._quarry.families:
-            if family.cell == smallest.cell:
+            if _alike(family, smallest) and family.cell == smallest.cell:
                 return "families", family
-        repeated = sum(self._fails_like(seen, self._run(smallest.cell)) for _ in range(REPEATS))
+        repeated = sum(self._fails_like(seen, self._run(smallest.cell, smallest.fixes)) for _ in range(REPEATS))
         return "families" if repeated == REPEATS else "flaky", dataclasses.replace(smallest, repeated=repeated)
 
     @staticmethod
     def _fails_like(seen: Family, other: Family) -> bool:
         return other.verdict in (Verdict.MISMATCH, Verdict.CRASH, Verdict.HANG) and _alike(seen, other)
 
-    def _observe(self, cell: Cell) -> Family:
-        """Failures shrink through the same few cells, so a result is remembered."""
-        if cell not in self._seen:
-            self._seen.setdefault(cell, self._run(cell))
-        return self._seen[cell]
-
-    def _run(self, cell: Cell) -> Family:
-        """A family of one. A bug explains it only if the cell has its trigger: a signature alone can be another's."""
+    def _may_fail_like(self, seen: Family, cell: Cell) -> bool:
+        """A cell without a known bug's trigger is not of its family, so it need not run to tell."""
         if self._prover.predict(cell).verdict is Verdict.UNSUPPORTED:
-            return Family(cell, Verdict.UNSUPPORTED, None, 1, "", "")
-        attempt = self._prover.attempt(cell)
+            return False
+        return not seen.bug or seen.bug in [bug.id for bug in self._triggered(cell)]
+
+    def _triggered(self, cell: Cell) -> list[Bug]:
+        return catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
+
+    def _observe(self, cell: Cell, fixed: bool) -> Family:
+        """Failures shrink through the same few cells, so a result is remembered."""
+        key = cell, self._fixes(cell) if fixed else ()
+        if key not in self._seen:
+            self._seen.setdefault(key, self._run(*key))
+        return self._seen[key]
+
+    def _run(self, cell: Cell, fixes: tuple[str, ...]) -> Family:
+        """A family of one. A bug explains it only if the cell has its trigger: a signature alone can be another's."""
+        attempt = self._prover.attempt(cell, fixes)
         with self._lock:
             self._update(runs=self._quarry.runs + 1)
-        triggered = catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
-        bug = next((bug.id for bug in triggered if catalogue.shows(bug, attempt)), None)
-        return Family(cell, attempt.verdict, bug, 1, attempt.reason, _symptom(attempt))
+        shown = [bug.id for bug in self._triggered(cell) if catalogue.shows(bug, attempt) and not fixes]
+        return Family(cell, attempt.verdict, next(iter(shown), None), 1, attempt.reason, _symptom(attempt), fixes=fixes)
 
 
 def _counted(families: tuple[Family, ...], member: Family) -> tuple[Family, ...]:
@@ -137,6 +175,6 @@ def _counted(families: tuple[Family, ...], member: Family) -> tuple[Family, ...]
     failed = member.verdict not in (Verdict.MATCH, Verdict.INCONCLUSIVE)
     for index, family in enumerate(families):
         if _alike(family, member) and (family.bug or not failed or family.cell == member.cell):
-            smallest = min(family, member, key=lambda each: len(features(each.cell)))
+            smallest = min(family, member, key=lambda each: len(ingredients(each.cell)))
             return (*families[:index], dataclasses.replace(smallest, cells=family.cells + 1), *families[index + 1 :])
     return (*families, dataclasses.replace(member, cells=1))

@@ -16,7 +16,8 @@ class Family:
     """Failures with one cause. ``cell`` is the smallest, and ``cells`` counts those that were drawn.
 
     ``bug`` is ``None`` where the catalogue does not explain it. ``symptom`` is what its members have in common, and
-    ``repeated`` how many of the further runs of ``cell`` showed that again.
+    ``repeated`` how many of the further runs of ``cell`` showed that again. It shows only with ``fixes``,
+    as the bugs that those cure hide it.
     """
 
     cell: Cell
@@ -26,6 +27,7 @@ class Family:
     reason: str
     symptom: str
     repeated: int = REPEATS
+    fixes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,26 +12,37 @@ import torch
 from ... import fixes
 from ...core.cell import Buckets, Cell, Traits
 from ...core.events.matrix import BatchesBuilt, ReplayEnded
-from ...core.trace import TraceWriter, read_trace
+from ...core.trace import TraceWriter
 from ...launch.inside.rank import seat
 from ...record.reference import Reference
 from . import drivers, plan
 from .builtin_workloads import BUILDERS
 from .determinism import make_repeatable, random_state, seed
+from .drivers.epochs import checkpoint_folder
 from .first_weights import FirstWeights
+from .graph_source import graph_of
+from .graph_workload import Chain, GraphWorkload
+from .histories import batches_taken, ranks_of_one_model, read_history, trace_name
 from .observer import Observer
 from .own_workload import OwnWorkload, WorkloadError, load_factory
 from .replay import CellReplay
+from .resume_observer import ResumeObserver
 from .survey import SURVEYED_RANKS, survey
 from .workload import Workload, map_tensors
 
 _SURVEYED_BATCHES = 8
+_OTHER_WEIGHTS = 0.1
 
 
-def _build(name: str, folders: Sequence[str], count: int, ranks: int) -> Workload:
+def _build(cell: Cell, folders: Sequence[str], count: int, ranks: int) -> Workload:
     """The same workload in every process, set to compute the same numbers in each."""
     make_repeatable(seat().device)
     seed(0, seat().device)
+    name, graph = cell.workload, graph_of(cell)
+    if graph and cell.is_a_pipeline:
+        return Chain(graph, count, tied_to=cell.pipeline.last_block_of_the_first_rank if name == "tied" else 0)
+    if graph:
+        return GraphWorkload(graph, count)
     if name in BUILDERS:
         return BUILDERS[name](count, ranks)
     factory = load_factory(name, folders)
@@ -48,9 +59,9 @@ def _digests(values: Sequence[Any], trace: TraceWriter) -> tuple[str, ...]:
     return tuple(found)
 
 
-def survey_workload(name: str, folders: Sequence[str]) -> tuple[Traits, list[str]]:
+def survey_workload(cell: Cell, folders: Sequence[str]) -> tuple[Traits, list[str]]:
     """Also returns the modules of transformers that it loaded, which take seconds if each rank imports them."""
-    workload = _build(name, folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
+    workload = _build(cell, folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
     if isinstance(workload, OwnWorkload):
         distinct = set(_digests(workload.batches, TraceWriter(Path(seat().folder), "survey")))
         if len(workload.batches) < 2 or (len(distinct) < 2 and "" not in distinct):
@@ -61,29 +72,44 @@ def survey_workload(name: str, folders: Sequence[str]) -> tuple[Traits, list[str
     return survey(workload.to(seat().device)), sorted(name for name in libraries if name.startswith("transformers."))
 
 
-def train_cell(cell: Cell, folders: Sequence[str], fix_ids: Sequence[str], prepare: Callable[[], None] | None) -> None:
-    """Writes the trace ``rank<N>``."""
-    workload = _build(cell.workload, folders, plan.batch_count(cell), cell.world_size)
+def _observer(cell: Cell) -> type[Observer]:
+    if cell.is_a_pipeline:
+        from .pipeline_observer import PipelineObserver  # old torch has no pipelines
+
+        return PipelineObserver
+    return ResumeObserver if cell.resumes else Observer
+
+
+def train_cell(
+    cell: Cell, folders: Sequence[str], fix_ids: Sequence[str], prepare: Callable[[], None] | None, resumed: bool
+) -> None:
+    """Writes the trace ``rank<N>``, or ``resumed<N>`` if it goes on from that run's save."""
+    workload = _build(cell, folders, plan.batch_count(cell), cell.world_size)
+    if resumed:  # so that only a load can give it the right ones
+        for parameter in workload.parameters():
+            parameter.data.add_(_OTHER_WEIGHTS)
     if cell.buckets is Buckets.MANY and drivers.release(torch.__version__) < (2, 4):
         # Before torch 2.4, bucket_cap_mb does not cap the first bucket, which would hold a small model whole.
         torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1
     fixes.apply(*fix_ids)
     if prepare:
         prepare()
-    with Observer(TraceWriter(Path(seat().folder), f"rank{seat().rank}"), workload) as observer:
+    with _observer(cell)(TraceWriter(Path(seat().folder), trace_name(seat().rank, resumed)), workload) as observer:
         if cell.has_own_workload:
             observer.trace.write(BatchesBuilt(_digests(workload.batches, observer.trace)))
         drivers.driver(cell.framework).train(workload, cell, seat())
-        observer.finish()
+        observer.finish(saved=[path.name for path in checkpoint_folder(seat()).glob("*")])
 
 
-def replay_cell(cell: Cell, folders: Sequence[str], again: bool) -> None:
+def replay_cell(cell: Cell, folders: Sequence[str], again: bool, resumed: bool) -> None:
     """Writes ``replay`` and ``large_batch``, or ``again``: a second replay, with other luck and in another order."""
     folder, device = Path(seat().folder), seat().device
-    workload = _build(cell.workload, folders, plan.batch_count(cell), cell.world_size).to(device)
+    workload = _build(cell, folders, plan.batch_count(cell), cell.world_size).to(device)
     trace = TraceWriter(folder, "again" if again else "replay")
-    with Reference(trace, workload.model, [read_trace(folder, "rank0")]) as reference:
-        replay = CellReplay(workload, cell, device, reference)
+    ranks = range(cell.world_size) if cell.resumes else ranks_of_one_model(cell)
+    history = [read_history(folder, cell, rank, resumed) for rank in ranks]
+    with Reference(trace, workload.model, history[: len(ranks_of_one_model(cell))]) as reference:
+        replay = CellReplay(workload, cell, device, reference, batches_taken(history) if cell.resumes else ())
         if cell.has_own_workload:
             trace.write(BatchesBuilt(_digests(workload.batches, trace)))
         seed(1 + again, device)

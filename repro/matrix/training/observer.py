@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -34,11 +34,14 @@ class Observer(AbridgingRecorder):
         super().__init__(trace, workload.model)
         self._workload = workload
         self._ddp: Any = None
+        self._hook_state: Any = None
         self._dtypes: set[str] = set()
         self._callers: set[str] = set()
         self._steppers: set[str] = set()
         self._module_calls = self._engine_calls = self._graphs = 0
         self._graph_recomputes = False
+        self._schedule = self._loader = ""  # the subclasses see these
+        self._workers = 0
         self._reductions = {"reduce_scatter": 0, "all_reduce": 0}
 
     def install(self) -> None:
@@ -48,6 +51,7 @@ class Observer(AbridgingRecorder):
                 module.register_forward_pre_hook(self._count_call)
                 module.register_forward_hook(self._note_output)
         self.patches.around(DistributedDataParallel, "forward", self._note_wrapper)
+        self.patches.around(DistributedDataParallel, "register_comm_hook", self._note_hook)
         self.patches.around(torch.Tensor, "backward", self._backward)
         self.patches.around(torch.autograd, "backward", self._count_engine_call)
         if hasattr(torch, "compile"):
@@ -88,6 +92,10 @@ class Observer(AbridgingRecorder):
     def _note_wrapper(self, original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
         self._ddp = ddp
         return original(ddp, *args, **kwargs)
+
+    def _note_hook(self, original: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+        self._hook_state = state
+        original(ddp, state, hook)
 
     def _compile(self, original: Callable[..., Any], function: Any, **options: Any) -> Any:
         backend = torch._dynamo.lookup_backend(options.pop("backend", "inductor"))
@@ -148,7 +156,7 @@ class Observer(AbridgingRecorder):
 
     # The end
 
-    def finish(self) -> None:
+    def finish(self, saved: Sequence[str]) -> None:
         ended = TrainingEnded(
             dtypes=tuple(sorted(self._dtypes)),
             callers=tuple(sorted(self._callers)),
@@ -156,6 +164,11 @@ class Observer(AbridgingRecorder):
             compiled_graphs=self._graphs,
             weights=self._weights(),
             wrapping=self._sharding() if self._mesh is not None else self._wrapping(),
+            schedule=self._schedule,
+            loader=self._loader,
+            workers=self._workers,
+            saved=tuple(saved),
+            compressed=bool(getattr(self._hook_state, "q_memory_dict", None)),
         )
         self.trace.write(ended)
 
@@ -171,6 +184,10 @@ class Observer(AbridgingRecorder):
             switches={name: value for name, value in vars(ddp).items() if isinstance(value, bool)},
         )
 
+    @property
+    def _sharded_root(self) -> Any:
+        return self._workload
+
     def _sharding(self) -> Wrapping:
-        units = fsdp2.settings_of_units(self._workload.modules())
+        units = fsdp2.settings_of_units(self._sharded_root.modules())
         return Wrapping(mesh=tuple(self._mesh.shape), sharded=True, parts=len(units), switches=units[0])

@@ -14,7 +14,7 @@ LOSS_SCALE = 1024.0
 
 
 def batch_count(cell: Cell) -> int:
-    return WINDOWS * cell.accumulate_grad_batches * cell.world_size
+    return WINDOWS * cell.batches_a_step
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,20 @@ class Turn:
 
 def ranks_training(cell: Cell, window: int) -> int:
     """With uneven inputs, the last rank runs out half way."""
-    return cell.world_size - (cell.joins and window >= WINDOWS // 2)
+    return cell.replicas - (cell.joins and window >= WINDOWS // 2)
+
+
+def batches_of(cell: Cell, window: int) -> list[int]:
+    """Those of all the replicas that still train."""
+    indices = range(window * cell.batches_a_step, (window + 1) * cell.batches_a_step)
+    return [index for index in indices if index % cell.replicas < ranks_training(cell, window)]
+
+
+def turn(cell: Cell, batch: int, number: int, phase: int = 0) -> Turn:
+    """``number`` counts this rank's micro-batches, from the start of a window."""
+    micro = number % cell.accumulate_grad_batches
+    last = micro == cell.accumulate_grad_batches - 1
+    return Turn(batch, phase, micro == 0, last, sync=last or cell.optimization is Optimization.MANUAL)
 
 
 def turns(cell: Cell, rank: int, phases: int) -> list[Turn]:
@@ -38,6 +51,5 @@ def turns(cell: Cell, rank: int, phases: int) -> list[Turn]:
     size, plan = cell.accumulate_grad_batches, []
     for window, phase, micro in itertools.product(range(WINDOWS), range(phases), range(size)):
         if rank < ranks_training(cell, window):
-            batch, last = (window * size + micro) * cell.world_size + rank, micro == size - 1
-            plan.append(Turn(batch, phase, micro == 0, last, sync=last or cell.optimization is Optimization.MANUAL))
+            plan.append(turn(cell, (window * size + micro) * cell.world_size + rank, micro, phase))
     return plan

@@ -17,7 +17,7 @@ from ...core.trace import Step, TraceWriter
 from ...record.reference import Reference
 from .batch_values import values_of
 from .first_weights import FirstWeights
-from .plan import LOSS_SCALE, WINDOWS, ranks_training
+from .plan import LOSS_SCALE, WINDOWS, batches_of, ranks_training
 from .workload import Workload, autocast, map_tensors, parameters_of
 
 _LONGEST_REASON = 200
@@ -32,15 +32,21 @@ class _Scale:
 
 
 class CellReplay:
-    def __init__(self, workload: Workload, cell: Cell, device: str, reference: Reference) -> None:
+    """``taken`` has the batches of each step, where a loader chose them. Otherwise they are those of the plan."""
+
+    def __init__(
+        self, workload: Workload, cell: Cell, device: str, reference: Reference, taken: Sequence[list[int]] = ()
+    ) -> None:
+        self._taken = taken
         self._workload, self._cell, self._device, self._reference = workload, cell, device, reference
         self._optimizers = workload.optimizers()
         self._dtypes = {name: parameter.dtype for name, parameter in reference.parameters.items()}
 
     def run(self, large_batch: TraceWriter | None, in_reverse: bool = False) -> None:
         """``in_reverse`` turns each step's micro-batches round, which a model that keeps state cannot hide."""
-        for window, phase in self._steps():
+        for window, phase in self._steps(len(self._taken) or WINDOWS):
             indices, weight = self._micro_batches(window)
+            indices = self._taken[window] if self._taken else indices
             theirs = next(iter(self._reference.theirs), Step({}))
             batches = list(map(self._workload.batch, indices[::-1] if in_reverse else indices))
             scale = _Scale(theirs.loss_scale, weight)
@@ -53,10 +59,8 @@ class CellReplay:
     def _micro_batches(self, window: int) -> tuple[list[int], float]:
         """Those of the ranks that still train, and the weight of their mean. Under ``join``, a rank that has run out
         counts as a gradient of zero."""
-        world, training = self._cell.world_size, ranks_training(self._cell, window)
-        size = self._cell.accumulate_grad_batches * world
-        indices = [index for index in range(window * size, (window + 1) * size) if index % world < training]
-        return indices, training / world if self._cell.uneven_inputs is UnevenInputs.JOIN else 1.0
+        share = ranks_training(self._cell, window) / self._cell.replicas
+        return batches_of(self._cell, window), share if self._cell.uneven_inputs is UnevenInputs.JOIN else 1.0
 
     @contextlib.contextmanager
     def _weights_as_gathered(self, held_as: Any) -> Iterator[None]:
@@ -101,7 +105,7 @@ class CellReplay:
         """Each step's gradients once more, at the first weights, which another stack has too. Its later ones differ,
         because Adam magnifies rounding."""
         weights = self._reference.trace.store(first.values())
-        for step, (window, phase) in enumerate(self._steps(), start=1):
+        for step, (window, phase) in enumerate(self._steps(WINDOWS), start=1):
             indices, weight = self._micro_batches(window)
             batches = list(map(self._workload.batch, indices))
             scale = _Scale(LOSS_SCALE if self._cell.precision is Precision.FP16 else 1.0, weight)
@@ -123,9 +127,9 @@ class CellReplay:
                 measured = GradientsAtTheStart(step, weights, read, gradients, exact.norms, first.nudge, moved)
                 self._reference.trace.write(measured)
 
-    def _steps(self) -> Iterator[tuple[int, int]]:
+    def _steps(self, windows: int) -> Iterator[tuple[int, int]]:
         """The window and the phase of each."""
-        return itertools.product(range(WINDOWS), range(self._workload.phases))
+        return itertools.product(range(windows), range(self._workload.phases))
 
     def _trained_by(self, phase: int) -> dict[str, Any]:
         owned = set(map(id, parameters_of(self._optimizers[phase])))
@@ -135,6 +139,7 @@ class CellReplay:
         """The gradient of the mean loss over ``batches``."""
         parameters = self._trained_by(phase)
         gradients = GradientSum(parameters)
+        parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         # Half precision rounds by the size of the loss, so that is scaled as on a rank, and the rest after.
         share = min(len(batches), self._cell.accumulate_grad_batches)
         rest = scale.of_the_scaler * len(batches) / share / scale.weight
@@ -142,7 +147,7 @@ class CellReplay:
             with self._workload.phase(self._optimizers, phase):
                 with autocast(self._cell.precision, self._device):
                     losses = self._workload.losses(batch, phase)
-                for loss in losses:
+                for loss in losses[: self._workload.losses_per_phase]:
                     scaled = loss / share * scale.of_the_scaler
                     parts = torch.autograd.grad(scaled, list(parameters.values()), retain_graph=True, allow_unused=True)
                     for name, part in zip(parameters, parts):

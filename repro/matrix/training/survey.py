@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
+from typing import Any
 
 import torch
 
-from ...core.cell import Checkpointing, Traits
-from .workload import Workload
+from ...core.cell import Checkpointing, Precision, Traits
+from ...fixes.shared.engine import accumulator_of
+from .workload import Workload, autocast
 
 SURVEYED_RANKS = 2
 
@@ -51,13 +54,69 @@ def _uses(workload: Workload) -> list[Counter[int]]:
     return uses
 
 
+def _gradients(workload: Workload, precision: Precision) -> list[Any]:
+    """Those of the first batch, dense."""
+    workload.zero_grad(set_to_none=True)
+    with autocast(precision, str(next(workload.parameters()).device)):
+        loss = workload(0)[0]
+    loss.backward()
+    return [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in workload.parameters() if p.grad is not None]
+
+
+def _shares_a_sparse_gradient(workload: Workload, precision: Precision) -> bool:
+    """Whether halving each sparse gradient as it arrives, in place as DDP does, changes anything else."""
+    wanted = _gradients(workload, precision)
+    reached = [parameter for parameter in workload.parameters() if parameter.grad is not None]
+    accumulators, hooks = [], []  # a hook lives only as long as its node
+    for parameter, gradient in zip(reached, wanted):
+        if parameter.grad.is_sparse:
+            gradient.div_(2)
+            accumulators.append(accumulator_of(parameter))
+            hooks.append(accumulators[-1].register_hook(lambda *_, parameter=parameter: _halve(parameter)))
+    seen = _gradients(workload, precision)
+    for hook in hooks:
+        hook.remove()
+    return not all(map(torch.allclose, seen, wanted))
+
+
+def _halve(parameter: Any) -> None:
+    parameter.grad.div_(2)
+
+
+def _of_sparse_layers(workload: Workload) -> dict[str, bool]:
+    """After a backward. DDP expects a sparse gradient of each embedding that has ``sparse=True``."""
+    layers = [layer for layer in workload.modules() if isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag))]
+    gradients = [layer.weight.grad for layer in layers if layer.sparse and layer.weight.requires_grad]
+    traits = {
+        "sparse": bool(gradients) or any(p.grad is not None and p.grad.is_sparse for p in workload.parameters()),
+        "sparse_layer_gets_no_gradient": any(gradient is None for gradient in gradients),
+        "sparse_layer_gets_dense_gradient": any(each is not None and not each.is_sparse for each in gradients),
+    }
+    if traits["sparse"] and next(workload.parameters()).device.type == "cpu":  # only gloo reduces them
+        traits["shares_a_sparse_gradient"] = _shares_a_sparse_gradient(workload, Precision.FP32)
+        with contextlib.suppress(RuntimeError):  # a user's model need not run in bf16
+            traits["shares_a_sparse_gradient_under_autocast"] = _shares_a_sparse_gradient(workload, Precision.BF16)
+    return traits
+
+
+def _returns_an_unused_output(workload: Workload) -> bool:
+    outputs, counts = workload(0), []
+    trainable = [parameter for parameter in workload.parameters() if parameter.requires_grad]
+    for some in (outputs[: workload.losses_per_phase], outputs) if outputs[workload.losses_per_phase :] else ():
+        gradients = torch.autograd.grad(
+            sum(each.sum() for each in some), trainable, retain_graph=True, allow_unused=True
+        )
+        counts.append(sum(gradient is not None for gradient in gradients))
+    return len(set(counts)) > 1
+
+
 def survey(workload: Workload) -> Traits:
     backwards = workload.phases * workload.losses_per_phase
     by_rank: list[set[frozenset[str]]] = [set() for _ in range(SURVEYED_RANKS)]
     for number, arrivals in enumerate(_arrivals(workload, len(workload.batches))):
         by_rank[number // backwards % SURVEYED_RANKS].add(frozenset(arrivals))
     reached = set().union(*by_rank)
-    sparse = any(p.grad is not None and p.grad.is_sparse for p in workload.parameters())
+    sparse, unused_output = _of_sparse_layers(workload), _returns_an_unused_output(workload)
     trainable = sum(parameter.requires_grad for parameter in workload.parameters())
     with workload.phase(workload.optimizers(), 0):
         trainable_at_first = sum(parameter.requires_grad for parameter in workload.parameters())
@@ -73,9 +132,10 @@ def survey(workload: Workload) -> Traits:
         differs_by_rank=by_rank[0] != by_rank[1],
         unfreezes_parameters=trainable_at_first < trainable,
         runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
-        sparse=sparse,
+        returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
         checkpoints_a_parameter_twice=twice,
         takes_loss_kwargs=workload.accepts_loss_kwargs,
+        **sparse,
     )

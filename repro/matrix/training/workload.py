@@ -41,7 +41,8 @@ def parameters_of(optimizer: Any) -> list[Any]:
 class Workload(nn.Module):
     """The module that DDP wraps. It looks its batch up by number, so that no framework can cast or reorder it.
 
-    Each optimizer is a phase of a step, with ``losses_per_phase`` losses that each get a backward.
+    Each optimizer is a phase of a step, with ``losses_per_phase`` losses that each get a backward. Whatever ``losses``
+    returns after those gets none.
     """
 
     phases = 1
@@ -72,7 +73,7 @@ class Workload(nn.Module):
 
     def forward(self, index: Any, phase: int = 0, only: int | None = None) -> tuple[Any, ...]:
         losses = self.losses(self.batch(int(index)), phase)
-        return losses if only is None else (losses[only],)
+        return losses if only is None else (losses[only], *losses[self.losses_per_phase :])
 
     @contextlib.contextmanager
     def phase(self, optimizers: Sequence[Any], phase: int) -> Iterator[None]:

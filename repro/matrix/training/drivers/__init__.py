@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 # The axes that every driver expresses, besides the arguments of DDP.
+BASIC_AXES: tuple[str, ...]
 BASIC_AXES = ("accumulate_grad_batches", "checkpointing", "optimization", "precision", "workload", "world_size")
+BASIC_AXES += ("resume", "loader", "shuffle", "workers")
 
 
 class Driver(Protocol):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Iterable
 
 from ....core.cell import Cell, Optimization, Precision
 from ....core.outcome import Environment
+from ....core.resume_axes import Loader
 from ....launch.inside import rehearsal
-from ..plan import LOSS_SCALE, turns
-from . import BASIC_AXES, features
+from ..plan import LOSS_SCALE, Turn, turns
+from . import BASIC_AXES, epochs, features
 
 if TYPE_CHECKING:
     from ....launch.inside.job import Seat
@@ -43,8 +44,25 @@ def fit_to_the_device() -> None:
         rehearsal.give_accelerate_a_scaler()
 
 
+def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
+    """As its guide to checkpoints teaches. It makes the loader a stateful one itself."""
+    from torch.utils.data import DataLoader
+
+    loader = accelerator.prepare(DataLoader(epochs.samples(cell), shuffle=cell.shuffle, num_workers=cell.workers))
+    place, folder = epochs.Place(), epochs.checkpoint_folder(seat)
+    accelerator.register_for_checkpointing(place)
+
+    def rest() -> Any:
+        skips = place.done and cell.loader is not Loader.STATEFUL
+        return accelerator.skip_first_batches(loader, place.done) if skips else loader
+
+    if folder.exists():
+        accelerator.load_state(str(folder))
+    return epochs.turns(cell, place, rest, lambda: accelerator.save_state(str(folder)))
+
+
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:
-    from accelerate import Accelerator, DistributedDataParallelKwargs, GradScalerKwargs
+    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs, GradScalerKwargs
 
     fit_to_the_device()
     automatic = cell.optimization is Optimization.AUTOMATIC
@@ -52,13 +70,14 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
         cpu=seat.device == "cpu",
         mixed_precision={Precision.FP32: "no", Precision.BF16: "bf16", Precision.FP16: "fp16"}[cell.precision],
         gradient_accumulation_steps=cell.accumulate_grad_batches if automatic else 1,
+        dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=cell.loader is Loader.STATEFUL),
         kwargs_handlers=[DistributedDataParallelKwargs(**cell.ddp_options()), GradScalerKwargs(init_scale=LOSS_SCALE)],
     )
     workload.checkpoint(cell.checkpointing)
     features.compile_losses(workload, cell)
     model, *optimizers = accelerator.prepare(workload, *workload.optimizers())
     features.add_comm_hook(model, cell)
-    for turn in turns(cell, seat.rank, workload.phases):
+    for turn in _epochs(accelerator, cell, seat) if cell.resumes else turns(cell, seat.rank, workload.phases):
         optimizer = optimizers[turn.phase]
         if automatic:
             with accelerator.accumulate(model):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import itertools
+from typing import TYPE_CHECKING, Any, Iterable
 
 from ....core.cell import Cell
 from ....core.outcome import Environment
-from ..plan import turns
-from . import BASIC_AXES, features, lightning_setup
+from ....core.resume_axes import Loader
+from ..plan import Turn, turns
+from . import BASIC_AXES, epochs, features, lightning_setup
 
 if TYPE_CHECKING:
     from ....launch.inside.job import Seat
@@ -23,6 +25,26 @@ def imports(environment: Environment) -> tuple[str, ...]:
     return lightning_setup.imports("lightning.fabric", environment)
 
 
+def _epochs(fabric: Any, model: Any, optimizer: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
+    loader = fabric.setup_dataloaders(epochs.loader(cell, shuffle=cell.shuffle))
+    place, file, stateful = (
+        epochs.Place(),
+        epochs.checkpoint_folder(seat) / "state.ckpt",
+        cell.loader is Loader.STATEFUL,
+    )
+    state = {"model": model, "optimizer": optimizer, "place": place}
+    if stateful:  # Fabric's wrapper passes no method on
+        state["loader"] = loader._dataloader
+
+    def rest() -> Iterable[Any]:
+        loader.batch_sampler.sampler.set_epoch(place.epoch)
+        return loader if stateful else itertools.islice(loader, place.done, None)
+
+    if file.exists():
+        fabric.load(file, state)
+    return epochs.turns(cell, place, rest, lambda: fabric.save(file, state))
+
+
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     lightning = lightning_setup.package("lightning.fabric")
     fabric = lightning.Fabric(**lightning_setup.options(lightning, cell, seat))
@@ -31,7 +53,10 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     features.compile_losses(workload, cell)
     model, *optimizers = fabric.setup(workload, *features.optimizers(workload.to(seat.device), cell))
     features.add_comm_hook(model._forward_module, cell)
-    for turn in turns(cell, seat.rank, workload.phases):
+    plan = (
+        _epochs(fabric, model, optimizers[0], cell, seat) if cell.resumes else turns(cell, seat.rank, workload.phases)
+    )
+    for turn in plan:
         if turn.first:
             optimizers[turn.phase].zero_grad(set_to_none=True)
         for only in range(workload.losses_per_phase):

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, ContextManager, Iterator
 
 from ....core.cell import Cell, CommHook, Compile, Optimizer, Precision, ShardedUnits, Strategy, UnevenInputs
+from ....core.resume_axes import Loader, Saving
 
 if TYPE_CHECKING:
     from ..workload import Workload
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 # It traces and splits the graph, and derives the backward, as Inductor would. It only leaves out the kernels.
 _COMPILE_BACKEND = "aot_eager"
 _SHARDS_IN_A_REPLICA = 2
+# By default it compresses only from the thousandth step. It refuses to start before the second.
+POWER_SGD = {"start_powerSGD_iter": 2}
 
 
 def imports(cell: Cell) -> list[str]:
@@ -22,7 +25,13 @@ def imports(cell: Cell) -> list[str]:
     if cell.optimizer is Optimizer.ZERO:
         modules.append("torch.distributed.optim")
     if cell.comm_hook is not CommHook.NONE:
-        modules.append("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
+        modules.append("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+    if cell.is_a_pipeline:
+        modules += [f"{__package__}.pipeline", "torch.distributed.fsdp"]
+    if cell.saving is Saving.DCP:
+        modules.append("torch.distributed.checkpoint.state_dict")
+    if cell.loader is Loader.STATEFUL:
+        modules.append("torchdata.stateful_dataloader")
     if cell.strategy is not Strategy.DDP:
         modules += ["torch.distributed.fsdp", "torch.distributed.tensor"]
     if cell.compile is not Compile.NONE:
@@ -46,11 +55,18 @@ def optimizers(workload: Workload, cell: Cell) -> list[Any]:
     return sharded
 
 
-def add_comm_hook(ddp: Any, cell: Cell) -> None:
-    if cell.comm_hook is not CommHook.NONE:
-        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+def add_comm_hook(ddp: Any, cell: Cell) -> Any:
+    """Returns its state, if it has any."""
+    if cell.comm_hook is CommHook.NONE:
+        return None
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-        ddp.register_comm_hook(None, getattr(default_hooks, f"{cell.comm_hook}_hook"))
+    if cell.comm_hook is CommHook.POWER_SGD:
+        state = powerSGD_hook.PowerSGDState(ddp.process_group, **POWER_SGD)
+        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return state
+    ddp.register_comm_hook(ddp.process_group, getattr(default_hooks, f"{cell.comm_hook}_hook"))
+    return None
 
 
 def compile_losses(workload: Workload, cell: Cell) -> None:
@@ -71,31 +87,36 @@ def joining(ddp: Any, optimizers: list[Any], cell: Cell) -> ContextManager[Any]:
     return Join(joinables, divide_by_initial_world_size=cell.uneven_inputs is UnevenInputs.JOIN)
 
 
-def shard(workload: Workload, cell: Cell, device: str) -> Any:
+def mesh_of_all_ranks(cell: Cell, device: str) -> Any:
     import torch
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     kind = torch.device(device).type
     if cell.strategy is Strategy.HSDP:
         shape = cell.world_size // _SHARDS_IN_A_REPLICA, _SHARDS_IN_A_REPLICA
-        options = {"mesh": init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))}
-    else:
-        options = {"mesh": init_device_mesh(kind, (cell.world_size,))}
+        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+    return init_device_mesh(kind, (cell.world_size,))
+
+
+def shard(model: Any, cell: Cell, mesh: Any) -> Any:
+    import torch
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    options = {"mesh": mesh}
     if cell.precision is Precision.BF16:
         options["mp_policy"] = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    for layer in _own_units(workload) if cell.sharded_units is ShardedUnits.LAYER else ():
+    for layer in _own_units(model) if cell.sharded_units is ShardedUnits.LAYER else ():
         fully_shard(layer, **options)
-    fully_shard(workload, **options)
+    fully_shard(model, **options)
     if cell.reduce_scatter_unused_params:
-        workload.set_reduce_scatter_unused_params(True)
-    return workload
+        model.set_reduce_scatter_unused_params(True)
+    return model
 
 
-def _own_units(workload: Workload) -> Iterator[Any]:
+def _own_units(model: Any) -> Iterator[Any]:
     """The layers with weights. A tied weight must stay in one unit, so its layers are left to the root."""
-    uses = Counter(id(parameter) for _, parameter in workload.named_parameters(remove_duplicate=False))
-    for layer in list(workload.modules()):
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for layer in list(model.modules()):
         counts = [uses[id(parameter)] for parameter in layer.parameters()]
         if counts and max(counts) == 1 and not any(layer.children()):
             yield layer

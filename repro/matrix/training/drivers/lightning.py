@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ....core.cell import Cell, Optimization
 from ....core.outcome import Environment
-from ..plan import Turn, turns
-from . import BASIC_AXES, features, lightning_setup
+from ....core.resume_axes import EPOCHS, Resume
+from ..plan import Turn, turn, turns
+from . import BASIC_AXES, epochs, features, lightning_setup
 
 if TYPE_CHECKING:
     from ....launch.inside.job import Seat
@@ -22,6 +23,13 @@ unsupported = lightning_setup.unsupported
 
 def imports(environment: Environment) -> tuple[str, ...]:
     return lightning_setup.imports("lightning.pytorch", environment)
+
+
+def _saver(lightning: Any, cell: Cell, seat: Seat) -> Any:
+    """Without a number of steps, it saves at the end of each epoch."""
+    steps = None if cell.resume is Resume.EPOCH_END else cell.resume.steps_before_the_save
+    folder = epochs.checkpoint_folder(seat)
+    return lightning.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=steps)
 
 
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:
@@ -46,10 +54,11 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
             features.add_comm_hook(self.trainer.model, cell)  # the strategy's own argument is ignored on CPU
 
         def training_step(self, batch: Any, number: int) -> Any:
+            own = [turn(cell, int(batch), number)] if cell.resumes else plan[number * size : (number + 1) * size]
             if automatic:
-                return workload(plan[number].batch)[0]
-            for turn in plan[number * size : (number + 1) * size]:
-                self.take(turn)
+                return workload(own[0].batch)[0]
+            for each in own:
+                self.take(each)
             return None
 
         def take(self, turn: Turn) -> None:
@@ -58,7 +67,7 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
                 self.toggle_optimizer(optimizer)
             if turn.first:
                 optimizer.zero_grad(set_to_none=True)
-            losses = workload(turn.batch, turn.phase)
+            losses = workload(turn.batch, turn.phase)[: workload.losses_per_phase]
             with contextlib.nullcontext() if turn.sync else self.trainer.model.no_sync():
                 for loss in losses:
                     self.manual_backward(loss / cell.accumulate_grad_batches, retain_graph=loss is not losses[-1])
@@ -73,12 +82,19 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
         **lightning_setup.options(lightning, cell, seat),
         # Lightning rejects accumulate_grad_batches with manual optimization.
         accumulate_grad_batches=cell.accumulate_grad_batches if automatic else 1,
-        max_epochs=1,
-        use_distributed_sampler=False,
+        max_epochs=EPOCHS if cell.resumes else 1,
+        use_distributed_sampler=cell.resumes,
         default_root_dir=seat.folder,
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=cell.resumes,
+        callbacks=[_saver(lightning, cell, seat)] if cell.resumes else None,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Module(), DataLoader(range(len(plan) // size)))
+    if not cell.resumes:
+        trainer.fit(Module(), DataLoader(range(len(plan) // size)))
+        return
+    file = epochs.checkpoint_folder(seat) / f"step={cell.resume.steps_before_the_save}.ckpt"
+    # The Trainer's own sampler shuffles a loader for training, even one that was built with shuffle=False.
+    order = {"shuffle": True} if cell.shuffle else {"sampler": epochs.distributed_sampler(cell)}
+    trainer.fit(Module(), epochs.loader(cell, **order), ckpt_path=file if file.exists() else None)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterable
 
 from ....core.cell import Cell, Strategy
 from ....core.outcome import Environment
-from ..plan import turns
+from ..plan import Turn, turns
 from . import BASIC_AXES, features, gradient_scaler
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 PACKAGES = ()
 _SHARDING = ("strategy", "sharded_units", "reduce_scatter_unused_params")
-EXPRESSES = (*BASIC_AXES, *_SHARDING, "optimizer", "comm_hook", "uneven_inputs", "compile")
+EXPRESSES = (*BASIC_AXES, *_SHARDING, "optimizer", "comm_hook", "uneven_inputs", "compile", "pipeline", "saving")
 
 
 def imports(environment: Environment) -> tuple[str, ...]:
@@ -31,21 +31,29 @@ def _wrap(workload: Workload, cell: Cell, device: str) -> Any:
     from torch.nn.parallel import DistributedDataParallel
 
     if cell.strategy is not Strategy.DDP:
-        return features.shard(workload, cell, device)
-    ddp = DistributedDataParallel(workload, None if device == "cpu" else [device], **cell.ddp_options())
-    features.add_comm_hook(ddp, cell)
-    return ddp
+        return features.shard(workload, cell, features.mesh_of_all_ranks(cell, device))
+    return DistributedDataParallel(workload, None if device == "cpu" else [device], **cell.ddp_options())
 
 
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     from ..workload import autocast
+    from . import torch_checkpoints
 
     workload.checkpoint(cell.checkpointing)
+    if cell.is_a_pipeline:
+        from . import pipeline
+
+        pipeline.train(workload, cell, seat)
+        return
     features.compile_losses(workload, cell)
     model = _wrap(workload.to(seat.device), cell, seat.device)
+    hook = features.add_comm_hook(model, cell)
     optimizers, scaler = features.optimizers(workload, cell), gradient_scaler(cell, seat.device)
+    plan: Iterable[Turn] = turns(cell, seat.rank, workload.phases)
+    if cell.resumes:
+        plan = torch_checkpoints.turns(model, optimizers[0], scaler, hook, cell, seat)
     with features.joining(model, optimizers, cell):
-        for turn in turns(cell, seat.rank, workload.phases):
+        for turn in plan:
             optimizer = optimizers[turn.phase]
             if turn.first:
                 optimizer.zero_grad(set_to_none=True)
