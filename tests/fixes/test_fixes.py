@@ -17,6 +17,7 @@ HERE = tuple(bug for bug in fixes.available() if bug != "bagua-manual-optimizati
 PATCHED_ON_DEMAND = (
     "torch.distributed.optim",
     "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
     "torch._dynamo.backends.distributed",
     "torch._inductor.output_code",
     "transformers.trainer",

@@ -25,7 +25,7 @@ LONG = os.environ.get("DDP_REPRO_SEARCH") == "long"
 def test_healthy_jobs_end_as_they_do_with_no_fix(launcher, has_torchscript, bugs):
     jobs = 400 if LONG else 4 if len(bugs) == 1 else 16  # in CI, each fix gets other jobs
     seeds = random.Random(None if LONG else " ".join(bugs)).sample(range(1_000_000), jobs)
-    launcher.preload(["torch.distributed.optim", "torch._dynamo"])
+    launcher.preload(["torch.distributed.optim", "torch.distributed.pipelining", "torch._dynamo"])
     ranks = launcher.run(
         lambda: runpy.run_path(SCENARIO)["harmed"](bugs, seeds, has_torchscript), backend="gloo", timeout=60 + jobs
     )
