@@ -121,7 +121,8 @@ class Bug:
     It ``overrules`` the bugs whose wider signatures also fit its error.
     ``strikes`` is its trigger as a test of a matrix cell, on a release that is ``affected``.
     ``or_else`` are its other symptoms: ranks whose collectives do not match hang or abort, by their tensors' sizes.
-    ``example`` is the smallest raw torch cell that it strikes, as ``axis=value`` words. It stands in for a script.
+    ``example`` is the smallest cell that it strikes, as ``axis=value`` words, in raw torch unless they name a
+    framework. It stands in for a script.
     ``no_diff`` says why there is no change to upstream's source, in words that follow "it has no diff:".
     ``cures`` has, for a framework's package, the advice in its terms.
     """
@@ -154,7 +155,8 @@ class Bug:
 
     @property
     def example_filters(self) -> list[str]:
-        return ["framework=torch", *self.example.split()]
+        words = self.example.split()
+        return words if "framework=" in self.example else ["framework=torch", *words]
 
     @property
     def why_no_diff(self) -> str:

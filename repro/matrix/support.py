@@ -11,6 +11,7 @@ from ..core.cell import (
     Compile,
     Framework,
     Optimization,
+    Optimizer,
     Precision,
     Strategy,
     Traits,
@@ -18,7 +19,7 @@ from ..core.cell import (
 from ..core.graph import GRAPH
 from ..core.outcome import Environment
 from ..core.pipeline_axis import RANKS_OF_A_PIPELINE
-from ..core.resume_axes import Loader
+from ..core.resume_axes import Loader, Saving
 from .training.drivers import driver, release
 from .training.graph_source import AS_GRAPHS, graph_of
 
@@ -126,6 +127,8 @@ def _against_a_resume(cell: Cell) -> str:
         return "one device cannot repeat power_sgd, so its reference is an unbroken run of itself, which needs resume"
     if cell.resumes and cell.joins:
         return "a loader gives each rank as many samples, so resume is not crossed with uneven_inputs"
+    if cell.saving is Saving.DCP and cell.optimizer is Optimizer.ZERO:
+        return "get_state_dict reads an optimizer on every rank, and ZeRO gives its state on one"
     if cell.loader in (Loader.ITERABLE, Loader.BY_LENGTH):
         if cell.framework is not Framework.HF_TRAINER:
             return f"loader={cell.loader} is a setting of hf_trainer, and the framework is {cell.framework}"

@@ -1,14 +1,33 @@
-from ...core.outcome import Verdict
-from ..entry import Affected, Bug, Subject
+from ...core.cell import Cell, Traits
+from ...core.outcome import Environment, Verdict
+from ...core.pipeline_axis import Pipeline
+from ..entry import Affected, Bug, Fix, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    # Under 1F1B a forward comes between the two, and disarms it.
+    rebuilds_its_buckets = cell.uses_reducer and not cell.find_unused_parameters
+    return cell.pipeline not in (Pipeline.NONE, Pipeline.ONE_F_ONE_B) and rebuilds_its_buckets
+
 
 BUG = Bug(
     id="pipeline-ddp-assert",
     title="a pipeline of DDP stages fails an internal assert in its second step",
     symptom=Verdict.CRASH,
     topic=Subject.PIPELINES,
-    cause="To learn its shapes, a stage runs its module once outside no_sync, which arms the reducer. The first and the last "
-    "micro-batch then both report their parameters, and the reducer finds twice as many as it has.",
-    trigger="A schedule of torch.distributed.pipelining, with stages in DistributedDataParallel.",
-    advice="Give each PipelineStage its input_args and output_args.",
+    cause="To learn its shapes, a stage runs its module once outside no_sync, which arms the reducer. The first and "
+    "the last micro-batch then both report their parameters, and the reducer finds twice as many as it has. torch "
+    "does not document this.",
+    trigger="A schedule of torch.distributed.pipelining other than 1F1B, with stages in DistributedDataParallel.",
+    advice="Run the first step() under no_sync() of every stage, and then clear the gradients.",
     affected=(Affected("torch", ">=2.7"),),
+    onset=Onset.NEXT_FORWARD,
+    signatures=(r"params_\.size\(\) == rebuilt_param_indices_\.size\(\) INTERNAL ASSERT FAILED",),
+    fix=Fix(
+        "a DDP stage learns its shapes under no_sync",
+        "None.",
+        releases=">=2.13",
+    ),
+    example="pipeline=gpipe world_size=4",
+    strikes=_strikes,
 )

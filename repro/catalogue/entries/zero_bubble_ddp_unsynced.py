@@ -1,14 +1,29 @@
-from ...core.outcome import Verdict
-from ..entry import Affected, Bug, Subject
+from ...core.cell import Cell, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Fix, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.pipeline.splits_the_backward and cell.uses_reducer
+
 
 BUG = Bug(
     id="zero-bubble-ddp-unsynced",
     title="a zero-bubble schedule never syncs the gradients of DDP stages",
     symptom=Verdict.MISMATCH,
     topic=Subject.PIPELINES,
-    cause="These schedules compute the gradients of weights with autograd.grad and set .grad themselves, so the hooks of DDP "
-    "do not run.",
+    cause="These schedules compute the gradients of weights with autograd.grad and set .grad themselves, so the hooks "
+    "of DDP do not run. DDP documents that it does not work with autograd.grad; the schedules do not say that they "
+    "use it.",
     trigger="ScheduleInterleavedZeroBubble or ScheduleZBVZeroBubble, with stages in DistributedDataParallel.",
-    advice="Use ScheduleInterleaved1F1B, or replicate from torch.distributed._composable.replicate_with_fsdp.",
+    advice="Use a schedule that does not split the backward, such as Schedule1F1B, or shard each stage as one unit of "
+    "fully_shard.",
+    links=("https://github.com/pytorch/pytorch/issues/144530",),
     affected=(Affected("torch", ">=2.7"),),
+    fix=Fix(
+        "DDP is told of a stage's gradients after its last pass for the weights",
+        "The all-reduce of such a stage does not overlap with its backward.",
+        releases=">=2.13",
+    ),
+    strikes=_strikes,
 )

@@ -53,8 +53,9 @@ def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
     accelerator.register_for_checkpointing(place)
 
     def rest() -> Any:
-        skips = place.done and cell.loader is not Loader.STATEFUL
-        return accelerator.skip_first_batches(loader, place.done) if skips else loader
+        if cell.loader is Loader.STATEFUL:  # saved on its last batch, it is already at the next epoch
+            return loader if place.done < len(loader) else ()
+        return accelerator.skip_first_batches(loader, place.done) if place.done else loader
 
     if folder.exists():
         accelerator.load_state(str(folder))

@@ -17,10 +17,14 @@ from . import epochs
 
 
 def _whole_state(optimizer: Any, cell: Cell) -> Any:
-    """ZeRO gives its state only on a rank that has gathered it."""
-    for rank in range(cell.world_size) if cell.optimizer is Optimizer.ZERO else ():
+    """ZeRO gives its state only on the rank that has just gathered it."""
+    if cell.optimizer is not Optimizer.ZERO:
+        return optimizer.state_dict()
+    state = None
+    for rank in range(cell.world_size):
         optimizer.consolidate_state_dict(to=rank)
-    return optimizer.state_dict()
+        state = optimizer.state_dict() if rank == dist.get_rank() else state
+    return state
 
 
 def _save_distributed(model: Any, optimizer: Any, folder: Path) -> None:

@@ -1,0 +1,29 @@
+from ...core.cell import Cell, Framework, Traits
+from ...core.outcome import Environment, Verdict
+from ...core.resume_axes import Loader, Resume
+from ..entry import Affected, Bug, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.framework is Framework.LIGHTNING and cell.resume is Resume.MID_EPOCH and cell.loader is Loader.PLAIN
+
+
+BUG = Bug(
+    id="lightning-resume-restarts-epoch",
+    title="Lightning reads an epoch from its start again after a resume within it",
+    symptom=Verdict.MISMATCH,
+    topic=Subject.RESUME,
+    cause="Lightning restores its count of batches, but not the place of a plain DataLoader. So the first samples of "
+    "the epoch come twice, and the last ones not at all. Lightning documents this, and warns of it.",
+    trigger="A checkpoint from within an epoch, such as that of every_n_train_steps, and a loader without state_dict.",
+    advice="Resume only from the end of an epoch, or use torchdata's StatefulDataLoader with a "
+    "StatefulDistributedSampler.",
+    affected=(
+        Affected("lightning"),
+        Affected("pytorch-lightning"),
+    ),
+    onset=Onset.IN_THE_SAMPLES,
+    example="framework=lightning resume=mid_epoch",
+    strikes=_strikes,
+    no_diff="it is a documented limit of Lightning",
+)

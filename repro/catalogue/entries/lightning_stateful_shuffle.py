@@ -1,0 +1,28 @@
+from ...core.cell import Cell, Framework, Traits
+from ...core.outcome import Environment, Verdict
+from ...core.resume_axes import Loader
+from ..entry import Affected, Bug, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    wraps = cell.framework in (Framework.LIGHTNING, Framework.FABRIC)
+    return wraps and cell.loader is Loader.STATEFUL and cell.shuffle
+
+
+BUG = Bug(
+    id="lightning-stateful-shuffle",
+    title="Lightning and Fabric lose the order of a shuffled StatefulDataLoader in a resume",
+    symptom=Verdict.MISMATCH,
+    topic=Subject.RESUME,
+    cause="They do not know torchdata's RandomSampler, so they wrap it to share it out, and the wrapper hides its "
+    "state from the loader. The place in the epoch is restored, in another order. Lightning does not document this.",
+    trigger="StatefulDataLoader(shuffle=True) on several ranks, with the sampler that Lightning or Fabric adds.",
+    advice="Give the loader torchdata's StatefulDistributedSampler yourself, in place of shuffle=True.",
+    affected=(
+        Affected("lightning", ">=2.2"),
+        Affected("pytorch-lightning", ">=2.2"),
+    ),
+    onset=Onset.IN_THE_SAMPLES,
+    example="framework=lightning resume=mid_epoch loader=stateful shuffle=true",
+    strikes=_strikes,
+)

@@ -1,0 +1,24 @@
+from ...core.cell import Buckets, Cell, CommHook, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.comm_hook is CommHook.POWER_SGD and cell.buckets is Buckets.MANY and stack.backend == "gloo"
+
+
+BUG = Bug(
+    id="power-sgd-gloo-hang",
+    title="PowerSGD hangs on gloo with several buckets",
+    symptom=Verdict.HANG,
+    topic=Subject.DDP,
+    cause="The hook starts further all-reduces in the callbacks of its first, and waits for them there. gloo runs "
+    "those callbacks on its own few threads, in an order that differs between ranks. torch's docs do not limit the "
+    "hook to NCCL.",
+    trigger="powerSGD_hook on gloo, with gradients that fill more than one bucket.",
+    advice="Use NCCL, or a bucket_cap_mb that holds the whole model.",
+    affected=(Affected("torch", ">=1.13"),),
+    or_else=(Verdict.CRASH, Verdict.MISMATCH),
+    example="comm_hook=power_sgd buckets=many resume=mid_epoch",
+    strikes=_strikes,
+)
