@@ -439,6 +439,7 @@ class Traits:
     sparse_layer_gets_dense_gradient: bool = False
     sparse_layer_gets_no_gradient: bool = False
     returns_an_unused_output: bool = False  # to which some parameter leads that no loss reaches
+    gradients_come_in_order: bool = False  # that of the parameters, so that DDP's first buckets stay as they are
     uses_a_parameter_twice: bool = False
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False

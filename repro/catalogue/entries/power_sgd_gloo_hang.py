@@ -4,7 +4,9 @@ from ..entry import Affected, Bug, Subject
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    return cell.comm_hook is CommHook.POWER_SGD and cell.buckets is Buckets.MANY and stack.backend == "gloo"
+    # The search for unused parameters has an all-reduce of its own.
+    several = cell.buckets is Buckets.MANY or (cell.find_unused_parameters and not cell.static_graph)
+    return cell.comm_hook is CommHook.POWER_SGD and several and stack.backend == "gloo"
 
 
 BUG = Bug(
@@ -15,7 +17,7 @@ BUG = Bug(
     cause="The hook starts further all-reduces in the callbacks of its first, and waits for them there. gloo runs "
     "those callbacks on its own few threads, in an order that differs between ranks. torch's docs do not limit the "
     "hook to NCCL.",
-    trigger="powerSGD_hook on gloo, with gradients that fill more than one bucket.",
+    trigger="powerSGD_hook on gloo, with gradients that fill more than one bucket, or with find_unused_parameters.",
     advice="Use NCCL, or a bucket_cap_mb that holds the whole model.",
     affected=(Affected("torch", ">=1.13"),),
     or_else=(Verdict.CRASH, Verdict.MISMATCH),

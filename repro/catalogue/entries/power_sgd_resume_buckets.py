@@ -4,7 +4,7 @@ from ..entry import Affected, Bug, Onset, Subject
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    rebuilds = cell.static_graph or not cell.find_unused_parameters
+    rebuilds = (cell.static_graph or not cell.find_unused_parameters) and not traits.gradients_come_in_order
     return cell.comm_hook is CommHook.POWER_SGD and cell.framework is Framework.TORCH and cell.uses_reducer and rebuilds
 
 

@@ -85,7 +85,8 @@ def train_cell(
 ) -> None:
     """Writes the trace ``rank<N>``, or ``resumed<N>`` if it goes on from that run's save."""
     workload = _build(cell, folders, plan.batch_count(cell), cell.world_size)
-    if resumed:  # so that only a load can give it the right ones
+    if resumed:  # other weights and other luck, so that only a load can give it the right ones
+        seed(1, seat().device)
         for parameter in workload.parameters():
             parameter.data.add_(_OTHER_WEIGHTS)
     if cell.buckets is Buckets.MANY and drivers.release(torch.__version__) < (2, 4):

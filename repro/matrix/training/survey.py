@@ -113,7 +113,8 @@ def _returns_an_unused_output(workload: Workload) -> bool:
 def survey(workload: Workload) -> Traits:
     backwards = workload.phases * workload.losses_per_phase
     by_rank: list[set[frozenset[str]]] = [set() for _ in range(SURVEYED_RANKS)]
-    for number, arrivals in enumerate(_arrivals(workload, len(workload.batches))):
+    every = _arrivals(workload, len(workload.batches))
+    for number, arrivals in enumerate(every):
         by_rank[number // backwards % SURVEYED_RANKS].add(frozenset(arrivals))
     reached = set().union(*by_rank)
     sparse, unused_output = _of_sparse_layers(workload), _returns_an_unused_output(workload)
@@ -132,6 +133,7 @@ def survey(workload: Workload) -> Traits:
         differs_by_rank=by_rank[0] != by_rank[1],
         unfreezes_parameters=trainable_at_first < trainable,
         runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
+        gradients_come_in_order=list(every[0]) == [name for name, _ in workload.named_parameters() if name in every[0]],
         returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
