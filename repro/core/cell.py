@@ -132,7 +132,7 @@ def _filled_the_buckets(cell: Cell, observed: Observed) -> str:
         seen = Buckets.MANY if rank.wrapping.parts > 1 else Buckets.ONE
         # A user's model may be too large for one, and a sparse gradient always has its own.
         needs_more = seen is Buckets.MANY and (cell.has_own_workload or "sparse" in cell.workload)
-        if seen is not cell.buckets and not needs_more and len(rank.weights) > 1:
+        if seen is not cell.buckets and not needs_more and rank.wrapping.tensors > 1:
             return f"DDP used {rank.wrapping.parts} bucket(s), not {cell.buckets}"
     return ""
 

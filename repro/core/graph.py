@@ -94,6 +94,10 @@ class Graph:
         return sum(bool(KINDS[step.kind].layer) for step in self.steps)
 
     @property
+    def multiplies_matrices(self) -> bool:
+        return any(step.kind in ("linear", "frozen", "tied") for step in self.steps)
+
+    @property
     def prediction(self) -> int:
         return max((number for number, step in self.numbered() if not KINDS[step.kind].ends), default=0)
 

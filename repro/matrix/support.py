@@ -160,8 +160,11 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
         return "the HF Trainer takes the norm of every gradient, which torch cannot do for a sparse one"
     if traits.backwards > 1 and cell.optimization is Optimization.AUTOMATIC:
         return f"{cell.workload} runs {traits.backwards} backwards a step, which needs manual optimization"
+    graph = graph_of(cell)
+    if graph and cell.precision is not Precision.FP32 and not graph.multiplies_matrices:
+        return "autocast changes only linear layers, and this graph calls none"
     if cell.checkpointing is not Checkpointing.NONE and not traits.can_checkpoint:
-        if graph_of(cell):
+        if graph:
             return "no layer of this graph has an input that needs a gradient, so none can be checkpointed"
         return f"the model of {cell.workload} has no gradient_checkpointing_enable(options) method"
     return ""

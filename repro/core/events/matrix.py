@@ -35,6 +35,7 @@ class Wrapping:
     parts: int = 0
     comm_hook: str = ""
     switches: Mapping[str, bool] = field(default_factory=dict)
+    tensors: int = 0  # that DDP syncs
 
     @property
     def world_size(self) -> int:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 _INDENT = "    "
-_STANDARD = ("contextlib", "faulthandler", "os", "tempfile")
+_STANDARD = ("contextlib", "faulthandler", "itertools", "os", "tempfile")
 
 
 class Source:
@@ -21,6 +21,10 @@ class Source:
     def write(self, *lines: str) -> None:
         for line in lines:
             self._lines.append(_INDENT * self._depth + line if line else "")
+
+    def comment(self, text: str) -> None:
+        """At the end of the last line."""
+        self._lines[-1] += f"  # {text}" if text else ""
 
     @contextlib.contextmanager
     def block(self, opening: str, wanted: bool = True) -> Iterator[None]:

@@ -71,4 +71,4 @@ def unused_outputs(graph: Graph) -> list[str]:
 
 def result_of_a_block(graph: Graph) -> str:
     """The input is added, so that every block of a chain gets a gradient whatever the graph."""
-    return f"x + ({' + '.join(predictions(graph))}).tanh()"
+    return f"x + torch.tanh({' + '.join(predictions(graph))})"

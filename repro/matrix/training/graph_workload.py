@@ -28,7 +28,7 @@ def _module(graph: Graph, result: str) -> Any:
         *(f"        {line}" for line in graph_source.forward(graph, "self.call({layer}, {a})")),
         f"        return {result}",
     ]
-    names: dict[str, Any] = {"nn": nn, "__name__": __name__}
+    names: dict[str, Any] = {"nn": nn, "torch": torch, "__name__": __name__}
     exec(compile("\n".join(lines), str(graph), "exec"), names)
     module = names["Net"]()
     module.call = _call
@@ -95,7 +95,8 @@ class Chain(_OfAGraph):
         super().__init__(graph, Blocks({str(number): block for number, block in enumerate(blocks)}), count)
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
-        return (self.loss(self.model(batch[0], batch[1]), batch[2]),)
+        x = batch[0].to(next(self.parameters()).dtype)  # as a sharded stage casts its input to what it gathers
+        return (self.loss(self.model(x, batch[1]), batch[2]),)
 
     @staticmethod
     def loss(output: Any, target: Any) -> Any:

@@ -182,6 +182,7 @@ class Observer(AbridgingRecorder):
             parts=len(ddp.reducer._get_zeros_like_grad_buckets()),
             comm_hook=ddp._get_ddp_logging_data().get("comm_hook", ""),
             switches={name: value for name, value in vars(ddp).items() if isinstance(value, bool)},
+            tensors=ddp._get_ddp_logging_data()["num_parameter_tensors"],
         )
 
     @property

@@ -1,0 +1,28 @@
+from ...core.cell import Cell, Checkpointing, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.is_a_pipeline and cell.checkpointing is Checkpointing.REENTRANT
+
+
+BUG = Bug(
+    id="pipeline-reentrant-checkpoint",
+    title="a pipeline crashes on reentrant checkpoints",
+    symptom=Verdict.CRASH,
+    topic=Subject.PIPELINES,
+    cause="To learn the shapes of its gradients, a stage calls autograd.grad, and the zero-bubble schedules call it "
+    "in every backward. Reentrant checkpointing documents that it cannot run under that; the schedules do not say "
+    "that they use it.",
+    trigger="torch.distributed.pipelining, and checkpoint(..., use_reentrant=True) in a stage.",
+    advice="Use use_reentrant=False.",
+    affected=(Affected("torch", ">=2.7"),),
+    onset=Onset.BEFORE_ANY_SYNC,
+    signatures=(
+        r"torch\.utils\.checkpoint is incompatible with \.grad\(\)|Checkpointing is not compatible with \.grad\(\)",
+    ),
+    clues=(r"pipelining",),
+    example="pipeline=gpipe checkpointing=reentrant",
+    strikes=_strikes,
+)

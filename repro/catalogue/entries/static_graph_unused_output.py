@@ -1,0 +1,27 @@
+from ...core.cell import Cell, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.uses_reducer and cell.static_graph and traits.returns_an_unused_output
+
+
+BUG = Bug(
+    id="static-graph-unused-output",
+    title="static_graph crashes on an output that the loss does not use",
+    symptom=Verdict.CRASH,
+    topic=Subject.DDP,
+    cause="In the first step DDP sends a backward through every output, so it learns to wait for the parameters "
+    "behind an unused one. Later steps never reach them, which it takes for a graph that has changed. Its docs say "
+    "that static_graph supports parameters which do not take part in the loss.",
+    trigger="static_graph=True, and a forward that also returns a value, such as the logits of a second head, that no "
+    "loss uses.",
+    advice="Detach that output before you return it, or use find_unused_parameters=True in place of static_graph.",
+    affected=(Affected("torch", ">=1.11"),),
+    onset=Onset.NEXT_FORWARD,
+    signatures=(r"training graph has changed in this iteration",),
+    clues=(r"static_graph.*unused output",),
+    example="static_graph=true workload=graph.linear0.out1.linear0",
+    strikes=_strikes,
+)
