@@ -104,3 +104,58 @@ suites:
     exclude:
       - {framework: lightning, comm_hook: allreduce}
       - {workload: sparse_embedding, comm_hook: fp16_compress}
+
+  pipelines:
+    framework: torch
+    pipeline: [gpipe, 1f1b, interleaved_1f1b, interleaved_zero_bubble, zbv]
+    world_size: [2, 4]
+    strategy: [ddp, fsdp2]
+    sharded_units: [layer, model]
+    workload: [mlp, tied, shared_block]
+    accumulate_grad_batches: [1, 2]
+    checkpointing: [none, non_reentrant]
+    find_unused_parameters: [false, true]
+    exclude:
+      # On two ranks a pipeline runs alone. On four, DDP or FSDP2 joins two of them.
+      - {world_size: 2, strategy: fsdp2}
+      - {world_size: 2, find_unused_parameters: true}
+      - {strategy: ddp, sharded_units: model}
+      - {strategy: fsdp2, find_unused_parameters: true}
+      # The other models and checkpointing are tried alone.
+      - {world_size: 4, workload: [tied, shared_block]}
+      - {world_size: 4, checkpointing: non_reentrant}
+      - {workload: [mlp, tied], checkpointing: non_reentrant}
+      - {workload: shared_block, accumulate_grad_batches: 2}
+      - {find_unused_parameters: true, accumulate_grad_batches: 2}
+      - {sharded_units: model, accumulate_grad_batches: 2}
+
+  resume:
+    framework: [torch, lightning, fabric, accelerate, hf_trainer]
+    resume: [mid_epoch, epoch_end, last_batch]
+    loader: [plain, stateful, iterable, by_length]
+    shuffle: [false, true]
+    workers: [0, 1]
+    saving: [usual, dcp]
+    strategy: [ddp, fsdp2]
+    comm_hook: [none, power_sgd]
+    exclude:
+      # What a framework cannot express.
+      - {framework: [torch, lightning, fabric, accelerate], loader: [iterable, by_length]}
+      - {framework: [lightning, fabric, accelerate, hf_trainer], saving: dcp}
+      - {framework: [lightning, fabric, accelerate, hf_trainer], strategy: fsdp2}
+      - {framework: hf_trainer, loader: stateful}
+      - {framework: hf_trainer, comm_hook: power_sgd}
+      - {loader: [iterable, by_length], shuffle: true}
+      - {strategy: fsdp2, comm_hook: power_sgd}
+      # Workers matter for when an order is drawn.
+      - {workers: 1, shuffle: false}
+      # What is saved has nothing to do with the loader, so it is tried with the plainest.
+      - {saving: dcp, loader: stateful}
+      - {saving: dcp, shuffle: true}
+      - {strategy: fsdp2, loader: stateful}
+      - {strategy: fsdp2, shuffle: true}
+      - {comm_hook: power_sgd, loader: stateful}
+      - {comm_hook: power_sgd, shuffle: true}
+      - {comm_hook: power_sgd, resume: last_batch}
+      - {saving: dcp, resume: last_batch}
+      - {strategy: fsdp2, resume: last_batch}

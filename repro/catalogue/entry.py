@@ -25,9 +25,10 @@ class Onset(IntEnum):
     END_OF_FIRST_BACKWARD = 2
     NEXT_FORWARD = 3
     LATER = 4
-    AT_THE_LOAD = 5
-    AFTER_THE_LOAD = 6
-    IN_THE_SAMPLES = 7  # of a resumed run. They are compared last, and such a bug explains no other mismatch.
+    LAST = 5  # so slight that any other mismatch hides it
+    AT_THE_LOAD = 6
+    AFTER_THE_LOAD = 7
+    IN_THE_SAMPLES = 8  # of a resumed run. They are compared last, and such a bug explains no other mismatch.
 
 
 class Subject(Enum):
@@ -118,6 +119,7 @@ class Bug:
 
     ``signatures`` are regular expressions for its error, searched in the error's type and message. Where
     two bugs share one, ``clues`` are expressions in the traceback or log that speak for this one.
+    ``also_raises`` has errors that mostly mean another bug, and count for this one only in a cell that it strikes.
     It ``overrules`` the bugs whose wider signatures also fit its error.
     ``strikes`` is its trigger as a test of a matrix cell, on a release that is ``affected``.
     ``or_else`` are its other symptoms: ranks whose collectives do not match hang or abort, by their tensors' sizes.
@@ -136,6 +138,7 @@ class Bug:
     links: tuple[str, ...] = ()
     affected: tuple[Affected, ...] = ()
     signatures: tuple[str, ...] = ()
+    also_raises: tuple[str, ...] = ()
     clues: tuple[str, ...] = ()
     overrules: tuple[str, ...] = ()
     detail: Detail | None = None

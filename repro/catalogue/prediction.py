@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
 from ..core.cell import Buckets, Cell, Compile, Traits
@@ -45,7 +46,8 @@ def explanation(attempt: Attempt, cell: Cell, traits: Traits, environment: Envir
 def shows(bug: Bug, attempt: Attempt) -> bool:
     """Whether a bug that is triggered can look like this."""
     if attempt.verdict is Verdict.CRASH:
-        return bug.signed(attempt.failures[0].text) or bug.signed(attempt.failures[0].cause)
+        error = f"{attempt.failures[0].text}\n{attempt.failures[0].cause}"
+        return bug.signed(error) or any(re.search(pattern, error) for pattern in bug.also_raises)
     difference = first_difference(attempt.measures)
     in_the_samples = difference is not None and difference.comparison is Comparison.SAMPLES
     return attempt.verdict in bug.symptoms and in_the_samples == (bug.onset is Onset.IN_THE_SAMPLES)

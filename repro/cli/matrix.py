@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--suite",
         metavar="NAME",
-        help="core (the default), workloads, frameworks, join, sharded, compiled, options, or yours",
+        help="core (the default), workloads, frameworks, join, sharded, compiled, options, pipelines, resume, or yours",
     )
     add(
         "--expect",

@@ -136,8 +136,8 @@ class Graph:
         """A reentrant checkpoint drops the gradients of a layer whose input needs none, on one device too."""
         found = []
         for number, step in self.numbered():
-            calls = "{layer}" in KINDS[step.kind].forward and not self.looks_up(number)
-            if calls and number in self.in_the_loss and self.needs_a_gradient(step.numbers[0]):
+            trains = self.step(self.layer_of(number)).kind in ("linear", "norm", "tied")
+            if trains and number in self.in_the_loss and self.needs_a_gradient(step.numbers[0]):
                 found.append(number)
         return found
 

@@ -13,6 +13,7 @@ import yaml
 from ..core.axes import plain
 from ..core.cell import AXES, Cell, axis_named
 from ..core.errors import BadInput, unknown
+from ..core.graph import is_a_graph
 from .choices import Choices, admits, parse_filters, spellings_of
 from .yaml_file import Entry, YamlFile
 
@@ -34,11 +35,17 @@ class Suite:
     exclusions: tuple[Choices, ...] = ()
 
     def cells(self, only: Sequence[str] = ()) -> list[Cell]:
-        """``only`` are ``AXIS=VALUE`` filters. Values of one axis add up, and different axes narrow."""
+        """``only`` are ``AXIS=VALUE`` filters. Values of one axis add up, and different axes narrow.
+
+        No suite can be expected to list a model that a hunt has found. So with a graph, ``only`` replaces the suite's
+        own values and exclusions of the axes that it names.
+        """
+        wanted = parse_filters(only)
+        if any(is_a_graph(str(workload)) for workload in wanted.get("workload", ())):
+            return self._with(wanted).cells()
         cells = self._not_excluded()
         if not cells:
             raise BadInput(f"suite {self.name!r} has no cells: 'exclude' drops them all. Narrow its rules.")
-        wanted = parse_filters(only)
         chosen = [cell for cell in cells if admits(wanted, cell)]
         if not chosen:
             held = " ".join(f"{axis}={','.join(spellings_of(axis, cells))}" for axis in wanted)
@@ -47,6 +54,12 @@ class Suite:
                 "Choose other values, or another --suite."
             )
         return chosen
+
+    def _with(self, values: Choices) -> Suite:
+        once = {axis: tuple(dict.fromkeys(each)) for axis, each in values.items()}
+        return Suite(
+            self.name, {**self.axes, **once}, tuple(rule for rule in self.exclusions if not rule.keys() & once)
+        )
 
     def _not_excluded(self) -> list[Cell]:
         """In the order of the axes' own list, however the file has them."""

@@ -165,6 +165,6 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
         return "autocast changes only linear layers, and this graph calls none"
     if cell.checkpointing is not Checkpointing.NONE and not traits.can_checkpoint:
         if graph:
-            return "no layer of this graph has an input that needs a gradient, so none can be checkpointed"
+            return "no layer of this graph both trains and has an input that needs a gradient, so none is checkpointed"
         return f"the model of {cell.workload} has no gradient_checkpointing_enable(options) method"
     return ""

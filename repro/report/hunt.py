@@ -58,14 +58,23 @@ def found(quarry: Quarry) -> str:
     return f"{families} {'family' if families == 1 else 'families'} of failures. {known}"
 
 
+def commands(family: Family) -> list[list[str]]:
+    """The words of those that give a script which fails alike."""
+    if family.cell.has_own_workload:
+        return []
+    if not family.fixes:
+        return [export_words(family.cell)]
+    return [
+        [*export_words(family.cell), ">", "cell.py"],
+        ["ddp-repro", "fix", *family.fixes, "--", "python", "cell.py"],
+    ]
+
+
 def _in_full(heading: str, family: Family, style: str) -> Iterator[Text]:
     yield Text(wrap(f"{heading}: {family.verdict} in {summary.count(family.cells)}"), style)
     rows = [("trigger", trigger(family.cell)), ("seen", shortened(family.reason, _LONGEST_REASON))]
     rows += [("bug", family.bug or ""), ("with fixes", ", ".join(family.fixes))]
-    command = "" if family.cell.has_own_workload else command_lines(export_words(family.cell), "  ") + "\n"
-    if command and family.fixes:
-        command += f"  Save it as cell.py, and run: ddp-repro fix {' '.join(family.fixes)} -- python cell.py\n"
-    yield Text(f"{labelled(rows)}\n{command}")
+    yield Text("\n".join([labelled(rows), *(command_lines(words, "  ") for words in commands(family)), ""]))
 
 
 def _in_brief(heading: str, families: Sequence[Family]) -> Iterator[Text]:

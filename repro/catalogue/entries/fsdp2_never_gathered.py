@@ -4,7 +4,9 @@ from ..entry import Affected, Bug, Onset
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    accumulates = cell.strategy is Strategy.FSDP2 and cell.skips_sync and cell.precision is Precision.BF16
+    accumulates = (
+        cell.strategy is Strategy.FSDP2 and (cell.skips_sync or cell.is_a_pipeline) and cell.precision is Precision.BF16
+    )
     return accumulates and cell.sharded_units is ShardedUnits.LAYER and traits.leaves_parameters_unused
 
 

@@ -7,6 +7,8 @@ from ..entry import Affected, Bug, Fix, Onset, Subject
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     # Under 1F1B a forward comes between the two, and disarms it.
     rebuilds_its_buckets = cell.uses_reducer and not cell.find_unused_parameters
+    if cell.pipeline is Pipeline.INTERLEAVED_1F1B and traits.leaves_parameters_unused:
+        return False  # its next forward finds the first sync unfinished
     return cell.pipeline not in (Pipeline.NONE, Pipeline.ONE_F_ONE_B) and rebuilds_its_buckets
 
 
@@ -23,6 +25,7 @@ BUG = Bug(
     affected=(Affected("torch", ">=2.7"),),
     onset=Onset.NEXT_FORWARD,
     signatures=(r"params_\.size\(\) == rebuilt_param_indices_\.size\(\) INTERNAL ASSERT FAILED",),
+    also_raises=(r"Expected to mark a variable ready only once",),  # if a layer is unused
     fix=Fix(
         "a DDP stage learns its shapes under no_sync",
         "None.",

@@ -12,9 +12,8 @@ BUG = Bug(
     title="static_graph leaves the DDP stages of a pipeline unsynced",
     symptom=Verdict.MISMATCH,
     topic=Subject.PIPELINES,
-    cause="Under static_graph, DDP learns how often each gradient comes in its first backward, and syncs at the end "
-    "of it. In a pipeline that is the backward which infers the shapes, or one under no_sync, so the count is wrong "
-    "and the stage is never synced again. torch does not document this.",
+    cause="Under static_graph, DDP learns from its first backward which gradients to wait for. In a pipeline that is "
+    "the one which infers the shapes, and it fills no .grad. torch does not document this.",
     trigger="A pipeline whose stages are in DistributedDataParallel(static_graph=True).",
     advice="Leave static_graph off. For unused layers, use find_unused_parameters=True.",
     affected=(Affected("torch", ">=2.7"),),

@@ -7,8 +7,7 @@ def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     in_fp32 = cell.precision is Precision.FP32
     shared = traits.shares_a_sparse_gradient if in_fp32 else traits.shares_a_sparse_gradient_under_autocast
     # A second micro-batch is added to the first in new memory, before anything is divided.
-    syncs_the_first = not cell.skips_sync and not cell.is_a_pipeline
-    return shared and syncs_the_first and cell.strategy is Strategy.DDP and cell.world_size > 1
+    return shared and not cell.skips_sync and cell.strategy is Strategy.DDP and cell.replicas > 1
 
 
 BUG = Bug(

@@ -20,8 +20,7 @@ BUG = Bug(
     advice="Detach that output before you return it, or use find_unused_parameters=True in place of static_graph.",
     affected=(Affected("torch", ">=1.11"),),
     onset=Onset.NEXT_FORWARD,
-    signatures=(r"training graph has changed in this iteration",),
-    clues=(r"static_graph.*unused output",),
+    also_raises=(r"training graph has changed in this iteration",),
     example="static_graph=true workload=graph.linear0.out1.linear0",
     strikes=_strikes,
 )

@@ -20,10 +20,13 @@ BUG = Bug(
     "fully_shard.",
     links=("https://github.com/pytorch/pytorch/issues/144530",),
     affected=(Affected("torch", ">=2.7"),),
+    or_else=(Verdict.CRASH,),
+    also_raises=(r"Expected a proper Tensor but got None",),  # the bucket of a sparse gradient is never filled
     fix=Fix(
         "DDP is told of a stage's gradients after its last pass for the weights",
         "The all-reduce of such a stage does not overlap with its backward.",
         releases=">=2.13",
     ),
+    example="pipeline=zbv world_size=4 find_unused_parameters=true",
     strikes=_strikes,
 )
