@@ -27,8 +27,8 @@ class Onset(IntEnum):
     LATER = 4
     LAST = 5  # so slight that any other mismatch hides it
     AT_THE_LOAD = 6
-    AFTER_THE_LOAD = 7
-    IN_THE_SAMPLES = 8  # of a resumed run. They are compared last, and such a bug explains no other mismatch.
+    IN_THE_SAMPLES = 7  # of a resumed run. Such a bug explains no other mismatch.
+    IN_THE_HOOK = 8  # of a resumed run, which is compared only for as long as the samples are the same
 
 
 class Subject(Enum):

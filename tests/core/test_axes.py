@@ -48,6 +48,15 @@ def test_ids_are_those_of_the_first_release():
     )
 
 
+def test_an_id_names_a_pipeline_or_a_resume_only_where_there_is_one():
+    plain = Cell(framework="torch")
+    assert plain.changed({"pipeline": "1f1b"}).id == f"{plain.id}-pipeline_1f1b"
+    resumed = plain.changed(
+        {"resume": "epoch_end", "saving": "dcp", "loader": "stateful", "shuffle": True, "workers": 2}
+    )
+    assert resumed.id == f"{plain.id}-resume_epoch_end-dcp-stateful_loader-shuffle-workers2"
+
+
 @pytest.mark.parametrize("framework", Framework)
 def test_a_driver_that_has_not_heard_of_an_axis_says_so(framework, monkeypatch):
     cell = Cell(framework=framework)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 import json
@@ -5,16 +6,19 @@ import json
 import pytest
 
 from repro import catalogue
-from repro.core.cell import AXES
+from repro.core.cell import AXES, WORKLOADS
+from repro.core.graph import KINDS, is_a_graph, parse
 from repro.core.outcome import Attempt, Environment, Prediction, Verdict
 from repro.matrix import support
 from repro.matrix.choices import parse_filters
-from repro.matrix.hunt.draws import PLAINEST, Draws, features
+from repro.matrix.hunt.draws import PLAINEST, Draws, features, ingredients
 from repro.matrix.hunt.hunter import Hunter
 from repro.matrix.hunt.quarry import Quarry
 from repro.matrix.hunt.shrinking import shrink
+from repro.report.hunt import commands
 
-STACK = Environment("2.13.0", "2.6.6", None, "5.27.1", "1.16.0")
+STACK = Environment("2.13.0", "2.6.6", None, "5.27.1", "1.16.0", torchdata="0.11.0")
+BUILT_IN = [f"workload={name}" for name in WORKLOADS]
 
 
 def can_run(cell):
@@ -37,12 +41,18 @@ def test_the_seed_decides_the_cells_and_none_comes_twice():
 
 
 def test_a_few_hundred_cells_cover_every_pair_of_features_of_raw_ddp():
-    cells = drawn(0, 500, "framework=torch", "strategy=ddp", "compile=none")
+    cells = drawn(0, 500, "framework=torch", "strategy=ddp", "compile=none", "pipeline=none", "resume=none", *BUILT_IN)
     covered = {pair for cell in cells for pair in itertools.combinations(features(cell), 2)}
     singles = dict.fromkeys(sorted({one for cell in cells for one in features(cell)}, key=str))
     wanted = {frozenset(pair) for pair in itertools.combinations(singles, 2) if pair[0][0] != pair[1][0]}
     assert len(wanted) > 300
     assert wanted - set(map(frozenset, covered)) == set()
+
+
+def test_a_hunt_with_no_filter_draws_every_value_and_every_kind_of_step():
+    seen = {feature for cell in drawn(0, 1500) for feature in ingredients(cell)}
+    wanted = {(name, value) for name, axis in AXES.items() for value in axis.values if value != getattr(PLAINEST, name)}
+    assert (wanted | {("step", kind) for kind in KINDS}) - seen == {("workload", "graph")}
 
 
 def test_a_small_space_is_drawn_whole_and_then_ends():
@@ -53,6 +63,16 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     cell = PLAINEST.changed({"static_graph": True, "accumulate_grad_batches": 3, "world_size": 4, "workload": "bert"})
     smallest = shrink(cell, lambda cell: cell.accumulate_grad_batches > 1 and cell.world_size > 2)
     assert features(smallest) == [("accumulate_grad_batches", 2), ("world_size", 3)]
+
+
+def test_a_model_is_shrunk_along_with_the_settings():
+    def fails(cell):
+        kinds = [step.kind for step in parse(cell.workload).steps] if is_a_graph(cell.workload) else []
+        return cell.static_graph and "norm" in kinds and bool({"add", "iadd"} & set(kinds))
+
+    model = "graph.embed.linear1.norm2.view3.iadd4_1.unused.tied5_2.loss3"
+    smallest = shrink(PLAINEST.changed({"static_graph": True, "world_size": 3, "workload": model}), fails)
+    assert features(smallest) == [("static_graph", True), ("workload", "graph.norm0.add1_0")]
 
 
 def plant_a_fault_in_torch():
@@ -94,9 +114,46 @@ def test_a_family_is_explained_only_by_the_catalogue(prover, monkeypatch, hidden
     assert (family.bug, features(family.cell)) == (bug, [("comm_hook", "allreduce"), ("uneven_inputs", "join_active")])
 
 
+def test_a_fault_behind_a_known_bug_is_found_with_its_fix(prover, monkeypatch):
+    monkeypatch.setattr(prover, "attempt", functools.partial(prover.attempt, prepare=plant_a_fault_behind_the_crash))
+    known, behind = hunt(prover, all_but("static_graph=true", "accumulate_grad_batches=2")).families
+    assert (known.bug, known.fixes) == ("static-graph-accumulation", ())
+    assert (behind.bug, behind.verdict, behind.fixes) == (None, "mismatch", ("static-graph-accumulation",))
+    assert commands(behind)[-1] == ["ddp-repro", "fix", "static-graph-accumulation", "--", "python", "cell.py"]
+
+
+def plant_a_fault_behind_the_crash():
+    """Gradients are 1% off where a static graph meets accumulation."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    no_sync = DistributedDataParallel.no_sync
+
+    def faulty(ddp):
+        if ddp.static_graph and not hasattr(ddp, "planted"):
+            ddp.planted = next(ddp.parameters()).register_hook(lambda gradient: gradient * 1.01)
+        return no_sync(ddp)
+
+    DistributedDataParallel.no_sync = faulty
+
+
+@pytest.mark.suites
+def test_with_its_entry_hidden_the_sparse_sum_is_found_among_drawn_models(prover, monkeypatch):
+    known = [bug for bug in catalogue.bugs() if bug.id != "sparse-gradient-shared"]
+    monkeypatch.setattr("repro.catalogue.prediction.bugs", lambda: known)
+    only = parse_filters(all_but("workload=graph"))
+    hunter = Hunter(prover, Quarry(prover.launcher.environment, 0, 10), only, lambda: None)
+    while not hunter.quarry.unexplained and hunter.quarry.tried < 1000:
+        hunter = Hunter(
+            prover, dataclasses.replace(hunter.quarry, minutes=hunter.quarry.seconds / 60 + 0.2), only, lambda: None
+        )
+        hunter.hunt(2)
+    graph = parse(hunter.quarry.unexplained[0].cell.workload)
+    assert (graph.layers, {"sparse", "add"} <= {step.kind for step in graph.steps}) == (2, True), graph
+
+
 def test_a_failure_that_does_not_come_again_is_no_family(prover, monkeypatch):
     verdicts = itertools.chain([Verdict.MISMATCH], itertools.repeat(Verdict.MATCH))
-    monkeypatch.setattr(prover, "attempt", lambda cell: Attempt(next(verdicts)))
+    monkeypatch.setattr(prover, "attempt", lambda cell, fixes: Attempt(next(verdicts)))
     quarry = hunt(prover, all_but("static_graph=true"))
     assert (quarry.families, [family.repeated for family in quarry.flaky]) == ((), [0])
 

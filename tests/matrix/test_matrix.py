@@ -46,7 +46,7 @@ def test_frameworks(prover, cell):
     assert_proved(prover.prove(cell))
 
 
-@sampled("join", "sharded", "compiled", "options")
+@sampled("join", "sharded", "compiled", "options", "pipelines", "resume")
 def test_further_features(prover, cell):
     assert_as_predicted(prover.prove(cell))
 

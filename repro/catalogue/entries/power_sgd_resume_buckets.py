@@ -20,7 +20,7 @@ BUG = Bug(
     advice="Run one forward and backward through the new DDP before you load the hook's state, and clear the "
     "gradients.",
     affected=(Affected("torch", ">=1.13"),),
-    onset=Onset.AFTER_THE_LOAD,
+    onset=Onset.IN_THE_HOOK,
     example="comm_hook=power_sgd resume=mid_epoch",
     strikes=_strikes,
 )

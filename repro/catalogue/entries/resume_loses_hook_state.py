@@ -19,7 +19,7 @@ BUG = Bug(
     advice="Save the hook's state on every rank beside the checkpoint, and see power-sgd-resume-buckets for how to "
     "load it.",
     affected=(Affected("torch", ">=1.13"),),
-    onset=Onset.AFTER_THE_LOAD,
+    onset=Onset.IN_THE_HOOK,
     example="framework=lightning comm_hook=power_sgd resume=mid_epoch",
     strikes=_strikes,
     no_diff="the frameworks do not know a hook's state, so the script must save it",
