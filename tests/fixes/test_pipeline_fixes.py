@@ -89,7 +89,8 @@ def test_nested_units_get_their_gradients_under_zero_bubble(launch, job):
             {"calls": 2, "wrapper": "ddp", "options": {"gradient_as_bucket_view": True}, "set_to_none": False},
             {"calls": 2, "wrapper": "fsdp2", "between_calls": "unshard"},
         ),
-        *cases(["1F1B", "Interleaved1F1B"], {"between_calls": "eval"}),
+        *cases(["1F1B"], {"between_calls": "eval"}),
+        *cases(["Interleaved1F1B"], {"calls": 2, "between_calls": "eval"}),
     ],
 )
 def test_each_gradient_is_divided_once(launch, job):
@@ -113,6 +114,14 @@ def test_a_sum_that_a_step_leaves_undivided_is_not_multiplied(launch, job):
 )
 def test_ddp_stages_get_past_their_first_step(launch, job):
     assert_cures(launch, ASSERTS, {**job, "wrapper": "ddp"}, error="INTERNAL ASSERT")
+
+
+@pytest.mark.suites
+def test_a_static_graph_needs_the_fix_for_a_first_backward_under_no_sync_too(launch):
+    job = {"schedule": "1F1B", "wrapper": "ddp", "options": {"static_graph": True}}
+    assert worst_error(launch([], job)) > 0.2
+    assert "expect_autograd_hooks_" in launch([ASSERTS], job).failures[0].traceback
+    assert worst_error(launch([ASSERTS, "static-graph-accumulation"], job)) < 1e-5
 
 
 @pytest.mark.parametrize(
