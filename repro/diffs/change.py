@@ -10,6 +10,7 @@ from .regression import Regression
 
 DDP = "torch/nn/parallel/distributed.py"
 FSDP_GROUP = "torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py"
+PIPELINE_STAGE = "torch/distributed/pipelining/stage.py"
 
 # The release of torch on which tests/diffs/test_proof.py has passed.
 PROVEN_ON = "2.13.0"

@@ -15,6 +15,8 @@ PYTHON_REDUCER_SUITE = "test/distributed/_composable/test_replicate_with_compile
 _FSDP_TESTS = "test/distributed/_composable/fsdp"
 FSDP_ACCUMULATION_SUITE = f"{_FSDP_TESTS}/test_fully_shard_training.py::TestFullyShardGradientAccumulation"
 FSDP_PRECISION_SUITE = f"{_FSDP_TESTS}/test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionTraining"
+PIPELINE_SUITE = "test/distributed/pipelining/test_schedule_multiproc.py::ScheduleTest"
+PIPELINE_REPLICAS_SUITE = "test/distributed/test_composability.py::ComposabilityTest"
 
 _STANDARD = ("import os", "from datetime import timedelta")
 _IMPORTS = (

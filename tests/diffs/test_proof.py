@@ -17,7 +17,14 @@ from repro.matrix.suites import load_suite
 pytestmark = [pytest.mark.suites, pytest.mark.launches, pytest.mark.usefixtures("proven_stack")]
 
 CELLS = Path(__file__).with_name("cells.yaml")
-WITHOUT_CELLS = {"delayed-all-reduce-race"}  # no axis delays a parameter
+WITHOUT_CELLS = {
+    "delayed-all-reduce-race",  # no axis delays a parameter
+    # cells.yaml has no pipelines
+    "pipeline-ddp-assert",
+    "pipeline-divides-again",
+    "zero-bubble-ddp-unsynced",
+    "zero-bubble-loses-gradients",
+}
 
 # How each regression test fails without its diff: by the bug, and not by a slip of its own.
 FAILURES = {
@@ -29,9 +36,13 @@ FAILURES = {
     "join-accumulation": "Tensor-likes are not close",
     "join-static-graph-search": "gloo",
     "join-unused-zero-gradient": "Booleans mismatch",
+    "pipeline-ddp-assert": "INTERNAL ASSERT FAILED",
+    "pipeline-divides-again": "Tensor-likes are not close",
     "python-reducer-hook": "'tuple' object has no attribute 'buffer'",
     "python-reducer-unwaited-hook": "Scalars are not close",
     "static-graph-accumulation": "expect_autograd_hooks_",
+    "zero-bubble-ddp-unsynced": "Tensor-likes are not close",
+    "zero-bubble-loses-gradients": "Tensor-likes are not close",
 }
 
 
