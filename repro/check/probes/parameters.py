@@ -188,9 +188,19 @@ class Parameters:
         stand_ins = strategies.survey(modules)
         models = [(module, _parameters_of(module, stand_ins)) for module in modules]
         unnamed = [stand_ins.get(id(parameter), parameter) for parameter in unnamed]
-        waiting = set(map(id, unnamed))
-        # Of two with as many, the one with the shorter names is the model, and the other a wrapper round it.
-        for module, parameters in sorted(models, key=lambda pair: (-len(pair[1]), sum(map(len, pair[1])))):
+        positions = {id(parameter): position for position, parameter in enumerate(unnamed)}
+        waiting = set(positions)
+
+        def precedence(model: tuple[Any, dict[str, Any]]) -> tuple[int, int, int]:
+            """Of two with as many, the one with the shorter names is the model, and the other a wrapper round it.
+
+            Stages that are built alike go by their tensors' order, as that of the modules differs between ranks.
+            """
+            held = model[1]
+            first = min((positions.get(id(each), len(unnamed)) for each in held.values()), default=0)
+            return -len(held), sum(map(len, held)), first
+
+        for module, parameters in sorted(models, key=precedence):
             owned = set(map(id, parameters.values()))
             if owned & waiting:
                 self._add_model(module, parameters)
