@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
@@ -11,7 +12,10 @@ import torch
 from ...core.events.model import Untied
 from ...record.recorder import Patches
 from . import places
+from .imports import after_import
 from .journal import RankJournal
+
+_TENSOR_PARALLEL = "torch.distributed.tensor.parallel"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ class Ties:
         # to_empty() and to() go through _apply.
         for name in ("_apply", "load_state_dict"):
             patches.around(torch.nn.Module, name, self._replace_parameters)
+        after_import(
+            _TENSOR_PARALLEL, lambda: patches.around(sys.modules[_TENSOR_PARALLEL], "parallelize_module", self._cut)
+        )
 
     def step_begins(self, held: Iterable[Any]) -> None:
         """Report each tie that has not been made again, if this optimizer trains one of its parts."""
@@ -63,6 +70,10 @@ class Ties:
             if len(parts) > 1 and id(None) not in parts and parts & trained:
                 self._broken.remove((tie, location))
                 self._journal.write(Untied(tuple(slot.path for slot in tie), location))
+
+    def _cut(self, original: Callable[..., Any], /, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """Scripts also pass the module by keyword."""
+        return self._replace_parameters(original, module, *args, **kwargs)
 
     def _replace_parameters(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._replacing:  # a parent is passing it on
