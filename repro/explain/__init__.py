@@ -91,6 +91,9 @@ class _Leads:
         if known:
             bugs = _bugs(known, known.context)
             before = raised if raised and _precedes(raised, known) else None
+            if before and _wraps(before, known):
+                known = known if known.location else replace(known, traceback=before.traceback)
+                before = None
             after = None if before or _was_raised(known) else raised
             return Explanation(tuple(bugs), known, before, peers, after, _detail(known, bugs))
         if self.unknown:
@@ -134,6 +137,12 @@ def from_stream(stream: BinaryIO) -> Explanation:
 def _was_raised(error: Logged) -> bool:
     """Rather than quoted by a warning."""
     return bool(error.traceback)
+
+
+def _wraps(unknown: Logged, known: Logged) -> bool:
+    """The two are one error: torch raises some again with the same message, and a checkpoint prints each rank's."""
+    message = unknown.headline.partition(": ")[2]
+    return message.startswith("CheckpointException ranks") or bool(message and f": {message}" in known.headline)
 
 
 def _names_the_first_to_end(error: Logged) -> bool:

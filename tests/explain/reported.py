@@ -80,11 +80,38 @@ NO_ID = (
     "c10d key-value store by key '0', but store->get('0') got error: {}"
 )
 # Errors that name their bug only beside its clue.
+SAME_MESH = (
+    "All operands in aten.stack.default must have the same mesh, but got DeviceMesh((dp=2), 'cpu', stride=(2,)) and "
+    "DeviceMesh((dp=2, tp=2), 'cpu', stride=(2, 1))."
+)
 NEED_A_CLUE = [
     "RuntimeError: weight should have at least three dimensions",
     "RuntimeError: SymIntArrayRef expected to contain only concrete integers",
     "RuntimeError: Trying to create tensor with negative dimension -77: [-77]",
+    f"RuntimeError: {SAME_MESH}",
 ]
+EMPTY_SHARD = """\
+Traceback (most recent call last):
+  File "/home/ml/fit.py", line 31, in main
+    dcp.load(state, checkpoint_id="checkpoint")
+  File "/env/lib/python3.12/site-packages/torch/distributed/checkpoint/utils.py", line 221, in reduce_scatter
+    raise result
+torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:dict_keys([1])
+Traceback (most recent call last): (RANK 1)
+  File "/env/lib/python3.12/site-packages/torch/distributed/checkpoint/utils.py", line 193, in reduce_scatter
+    local_data = map_fun()
+RuntimeError: Missing key in checkpoint state_dict: optimizer.param_groups.
+"""
+BROADCAST_ALONE = """\
+Traceback (most recent call last):
+  File "/env/site-packages/torch/distributed/checkpoint/state_dict.py", line 1542, in set_state_dict
+    return _load_model_state_dict(model, model_state_dict, info)
+  File "/env/site-packages/torch/utils/_contextlib.py", line 124, in decorate_context
+    return func(*args, **kwargs)
+  File "/env/site-packages/torch/distributed/checkpoint/state_dict.py", line 609, in _load_model_state_dict
+    _broadcast_state_dict(
+RuntimeError: [unbound_buffer.cc:129] Timed out waiting 6000ms for send operation to complete
+"""
 ERRORS = {
     "rendezvous-host-left": [
         "The node 'gpu8_70_0' has failed to shutdown the rendezvous 'j1' due to an error of type "
@@ -231,6 +258,13 @@ ERRORS = {
     "optimizer-state-other-parameters": [
         "ValueError: loaded state dict contains a parameter group that doesn't match the size of optimizer's group",
         "ValueError: loaded state dict has a different number of parameter groups",
+    ],
+    "clip-mixes-meshes": [
+        "RuntimeError: aten._foreach_norm.Scalar got mixed torch.Tensor and DTensor, need to convert all torch.Tensor "
+        "to DTensor before calling distributed operators!"
+    ],
+    "deepspeed-rank-branch": [
+        "RuntimeError: Detected a disagreement on list contents between rank0 and rank1: list length: 14"
     ],
     "sharded-weight-used": [
         "RuntimeError: 'weight' must be 2-D",

@@ -2,6 +2,8 @@ import re
 
 import pytest
 from reported import (
+    BROADCAST_ALONE,
+    EMPTY_SHARD,
     ENDINGS,
     ERRORS,
     INPLACE,
@@ -10,6 +12,7 @@ from reported import (
     NO_ID,
     NO_PARAMS,
     RECOMPUTED,
+    SAME_MESH,
     fingerprints,
     keys,
     nccl,
@@ -231,3 +234,21 @@ def test_every_signature_has_a_log(bug):
 def test_a_sparse_gradient_under_join_is_known_in_each_wording(error):
     frame = "torch/nn/parallel/distributed.py", "main_hook", "self.reducer._get_zeros_like_grad_buckets()"
     assert ids(raised(f"RuntimeError: {error}", frame=frame))[0] == "join-sparse-gradient"
+
+
+def test_the_error_within_a_checkpoints_is_named_with_the_line_of_the_load():
+    found = explain.from_text(EMPTY_SHARD)
+    assert (ids(EMPTY_SHARD), found.earlier) == (["fsdp-empty-shard-load"], None)
+    assert found.first.location == "/home/ml/fit.py:31"
+    assert ids(EMPTY_SHARD.replace("param_groups.", "param_groups.0.lr.")) == []
+
+
+def test_an_error_that_is_raised_again_with_the_same_message_is_one_error():
+    clip = "torch/nn/utils/clip_grad.py", "_get_total_norm", "torch.stack(norms)"
+    log = raised(f"ValueError: {SAME_MESH}") + raised(f"RuntimeError: {SAME_MESH}", frame=clip)
+    assert (ids(log), explain.from_text(log).earlier) == (["clip-mixes-meshes"], None)
+
+
+def test_a_timeout_in_a_load_is_put_down_to_set_state_dict_only():
+    assert ids(BROADCAST_ALONE)[0] == "broadcast-load-hangs"
+    assert ids(BROADCAST_ALONE.replace("in set_state_dict", "in set_model_state_dict"))[0] == "collective-mismatch"
