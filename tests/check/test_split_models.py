@@ -12,7 +12,7 @@ SOUND = (
 FAULTS = {
     "pipeline tie_unsynced": ("parameters-outside-ddp", "0.weight"),
     "pipeline stage_clip": ("shard-local-scale", "clips by the norm"),
-    "pipeline scaled_again": ("gradient-is-not-the-mean", "scale_grads=False"),
+    "pipeline scaled_again": ("pipeline-divides-again", "scale_grads=False"),
     "context_parallel shifted_after_the_cut": ("cut-changes-the-gradient", "same samples and weights"),
     "tensor_parallel input_gradient_partial": ("parameters-outside-ddp", "embed.weight"),
     "tensor_parallel needless_sum": ("gradients-not-averaged", "head.weight"),

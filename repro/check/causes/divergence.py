@@ -13,6 +13,7 @@ from ...catalogue.entries import (
     lightning_plain_backward,
     not_finite,
     parameters_outside_ddp,
+    pipeline_replicate_unsynced,
     rank_local_learning_rate,
     rank_local_update,
     second_backward_unsynced,
@@ -20,6 +21,7 @@ from ...catalogue.entries import (
     static_graph_manual_unsynced,
     unfrozen_after_wrap,
     weights_differ_at_start,
+    zero_bubble_ddp_unsynced,
 )
 from ...core.events.backward import BackwardRan, Caller, Expecting, WrapperState
 from ...core.events.model import OutsiderCalled, Unfrozen, WeightsLoaded, Wrapped
@@ -124,7 +126,8 @@ def why_gradients(evidence: Evidence, windows: Windows, name: str) -> Cause:
         return Cause(unfrozen_after_wrap.BUG, "builds DDP while they are frozen", wraps[-1].location)
     if not any(window.sources.get(name) for window in windows):
         detail = "steps on gradients that no backward() has put there"
-        return Cause(gradients_without_backward.BUG, detail, first.began.location)
+        bug = zero_bubble_ddp_unsynced.BUG if replicas(evidence).pipeline else gradients_without_backward.BUG
+        return Cause(bug, detail, first.began.location)
     lasts = [window.last for window in windows if window.last]
     if len(lasts) == len(windows) and agree_on(name, (last.after for last in lasts)):
         clip = first.clips[-1].location if first.clips else None
@@ -144,6 +147,10 @@ def _why_no_sync(evidence: Evidence, windows: Windows, lasts: Sequence[BackwardR
             for state in backward.wrappers.values():
                 suspects.append((backward, state))
     for backward, state in suspects:
+        # replicate() hides a wrapper that is neither called nor gone round: it works through the module's hooks.
+        if replicas(evidence).pipeline and not (state.forward or state.bypass):
+            detail = "runs several backwards in a row on a stage under replicate()"
+            return Cause(pipeline_replicate_unsynced.BUG, detail, backward.location)
         cause = _why_passed_over(backward, state)
         if cause:
             return cause

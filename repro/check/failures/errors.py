@@ -17,7 +17,9 @@ _LONGEST_SENTENCE = 400  # five lines of a terminal
 
 
 def identify(error: Error, evidence: Evidence, clue: str = "") -> Bug | None:
-    bugs = catalogue.candidates(error.text, error.place.text + clue)
+    context = error.place.text + clue
+    # A pipeline's stage raises an error of its own from any that its module raises.
+    bugs = catalogue.candidates(error.text, context) or catalogue.candidates(error.causes, context)
     if plain_tensor_meets_dtensor.BUG in bugs:  # only FSDP2 makes a DTensor of a weight for part of the time
         return sharded_weight_used.BUG if error.under_fsdp2 else plain_tensor_meets_dtensor.BUG
     if bugs and bugs[0] in UNUSED_BUGS and evidence.of(BackwardRan):

@@ -5,11 +5,13 @@ Each function knows one cause, and gives ``None`` if the evidence does not fit i
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...catalogue import Bug
 from ...catalogue.entries import (
+    broadcast_load_hangs,
     collective_mismatch,
     forward_on_one_rank,
     fsdp2_rank_branch,
@@ -185,6 +187,15 @@ def _in_different_units(evidence: Evidence) -> HangDiagnosis | None:
     return HangDiagnosis(fsdp2_rank_branch.BUG, seen[0], "reaches different layers on different ranks")
 
 
+def _broadcasting_alone(evidence: Evidence) -> HangDiagnosis | None:
+    """The traceback that ``explain`` knows, on one rank only."""
+    bug = broadcast_load_hangs.BUG
+    loading = [rank for rank in evidence.job.ranks if all(re.search(clue, rank.place.text) for clue in bug.clues)]
+    if [rank.number for rank in loading] != [0]:
+        return None
+    return HangDiagnosis(bug, loading[0], "broadcasts the model's weights, and the other ranks have left the call")
+
+
 def _in_different_collectives(evidence: Evidence) -> HangDiagnosis:
     ranks = evidence.job.ranks
     minority = in_the_minority({rank.number: rank.waits_in for rank in ranks if rank.waits_in})
@@ -196,7 +207,8 @@ def _in_different_collectives(evidence: Evidence) -> HangDiagnosis:
 def diagnose_hang(evidence: Evidence) -> HangDiagnosis:
     """The most particular cause that fits."""
     return (
-        _too_slow(evidence)
+        _broadcasting_alone(evidence)
+        or _too_slow(evidence)
         or _imitating_wrongly(evidence)
         or _evaluating_alone(evidence)
         or _in_different_units(evidence)

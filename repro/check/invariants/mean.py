@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...catalogue.entries import (
     collective_drops_gradients,
     fsdp_unused_zero_gradient,
     gradient_is_not_the_mean,
     gradients_not_averaged,
+    pipeline_divides_again,
     rank_local_learning_rate,
     shard_local_scale,
+    zero_bubble_loses_gradients,
 )
 from ...core.events.backward import GradientDropped, GradientHooked
 from ...core.events.model import CommHookRegistered
@@ -79,6 +81,14 @@ def _scaled_apart(evidence: Evidence, step: FittedStep) -> Finding | Gap | None:
     return cause.behind(replayed.against(replayed.total(When.AT_THE_STEP), evenly), summary)
 
 
+def _divided_at_each_call(factors: Sequence[float]) -> bool:
+    """A schedule of n micro-batches leaves the last n divided by n, and the n before them by its square."""
+    for count in range(2, len(factors) // 2 + 1):
+        if len(factors) % count == 0 and factors[-count] and near(factors[-count - 1] * count / factors[-count], 1):
+            return True
+    return False
+
+
 def _scaled_between_micro_batches(evidence: Evidence, step: FittedStep) -> Cause | None:
     """A script may keep a running mean. Then each loss makes up for what is done to its gradient later."""
     factors, losses = factors_by_micro_batch(replay(evidence, step), step), with_a_loss(step.fed)
@@ -90,9 +100,9 @@ def _scaled_between_micro_batches(evidence: Evidence, step: FittedStep) -> Cause
     detail = (
         f"steps on a sum in which the first micro-batch weighs {weights[0] / weights[-1]:.2g} times as much as the last"
     )
+    if replicas(evidence).pipeline and _divided_at_each_call(factors):
+        return Cause(pipeline_divides_again.BUG, detail, step.windows[0].began.location)
     advice = "Reset and scale gradients once for each step, and not between its micro-batches."
-    if replicas(evidence).pipeline:
-        advice += " A pipeline's schedule scales them at each of its own steps, unless it has scale_grads=False."
     return Cause(gradient_is_not_the_mean.BUG, detail, step.windows[0].began.location, advice)
 
 
@@ -117,6 +127,7 @@ def _never_the_mean(evidence: Evidence, step: FittedStep) -> Iterator[Finding | 
     first_sync = factor_of_first_sync(step.windows)  # a hook's factor is applied to the earlier micro-batches again
     cause = (
         sharding.fault_of_fsdp2(evidence, step.windows)
+        or sharding.layers_mixed_up_by_zero(evidence, step.fed)
         or wrong_mean.early_clip(evidence, step.fed)
         or ddp_options.wrong_mean(evidence, step.windows, seen)
     )
@@ -222,6 +233,9 @@ def optimizers_get_the_mean(evidence: Evidence) -> Iterator[Found]:
     yield from found
     if fitted.unseen:
         text = f"one process: the gradients of {some(fitted.unseen)} do not come from backward()"
+        if replicas(evidence).pipeline:
+            suspects = f"{zero_bubble_loses_gradients.BUG.id} and {pipeline_divides_again.BUG.id}"
+            text += f". Under a zero-bubble schedule that may hide {suspects}: check ScheduleInterleaved1F1B too"
         yield Gap(text, Doubt.GRADIENTS_SET_BY_HAND)
     elif not fitted.steps and not agreement(evidence).divergence and not coverage.why_steps_prove_nothing(evidence):
         text = "the mean of the ranks' gradients: no watched step was complete, with finite ones. Raise --steps"

@@ -52,9 +52,12 @@ def _applied_again(window: Window, previous: Window, spent: Mapping[str, Window]
 def stale_gradients(evidence: Evidence) -> Iterator[Found]:
     spent: dict[str, Window] = {}  # the latest that stepped each parameter
     latest: dict[int, Window] = {}  # by optimizer
+    # What has a gradient before any backward gets one in another way too, as from a zero-bubble schedule.
+    set_by_hand = {name for first in evidence.traces[0].of(BackwardRan)[:1] for name in first.carried}
     for window in evidence.on_rank(0):
         previous = latest.get(window.step.optimizer)
-        if previous and not previous.step.skipped and (names := _applied_again(window, previous, spent)):
+        again = _applied_again(window, previous, spent) if previous and not previous.step.skipped else ()
+        if previous and (names := tuple(name for name in again if name not in set_by_hand)):
             summary = f"optimizer step {window.number} applies the gradients of step {previous.number} again"
             detail = "steps on gradients that were not reset after the step before"
             yield Finding(gradients_not_zeroed.BUG, summary, detail, window.began.location, window.number, names)
