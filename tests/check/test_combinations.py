@@ -61,6 +61,14 @@ def test_the_advice_cures_it(job, checked):
 
 
 @pytest.mark.parametrize(
+    ("words", "verdict", "bugs"), [("", "crash", ["fsdp-empty-shard-load"]), ("planner", "match", [])]
+)
+def test_a_resume_from_an_empty_shard_is_named_and_cured(words, verdict, bugs, check_resume):
+    result = check_resume(f"one_output.py {words}")
+    assert (result.verdict, result.bugs) == (verdict, bugs), result.text
+
+
+@pytest.mark.parametrize(
     "job", ["4 pipeline InterleavedZeroBubble fsdp2 kept", "2 pipeline ZBVZeroBubble tied divided_by_hand"]
 )
 def test_a_sound_zero_bubble_schedule_is_neither_blamed_nor_verified(job, checked):

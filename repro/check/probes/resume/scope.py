@@ -79,7 +79,8 @@ def _is_a_model(value: Any) -> bool:
 
 
 def _is_a_tensor(value: Any) -> bool:
-    return issubclass(type(value), torch.Tensor)
+    """A ShardedTensor is left over from loading FSDP1's state dict. Nothing trains it, and most calls on it raise."""
+    return issubclass(type(value), torch.Tensor) and type(value).__name__ != "ShardedTensor"
 
 
 def _key(key: Any, index: int) -> str:
