@@ -124,6 +124,9 @@ NAMES = (
     *_of("torch.distributed.optim.zero_redundancy_optimizer", "_ZeROJoinHook"),
     *_of("a ZeroRedundancyOptimizer", "_all_params _local_step _overlap_with_ddp _param_to_rank"),
     *_of("a ZeroRedundancyOptimizer", "_optimizer_step_pre_hooks", since=(2, 0)),
+    # Pipelines
+    *_of("torch.distributed.pipelining.stage", "_PipelineStageBase stage_backward_input", since=(2, 13)),
+    *_of("torch.distributed.pipelining.stage._PipelineStageBase", "scale_grads", since=(2, 13)),
     # FSDP1
     *_of("FSDP1's flat parameter", "_is_flat_param _is_padding_mask _numels_with_padding _params", since=(2, 1)),
     *_of("a parameter that FSDP1 has flattened", "_fsdp_flattened", since=(2, 1)),

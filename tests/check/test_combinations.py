@@ -25,6 +25,9 @@ def checked(check, forked, scripts):
         ("4 pipeline InterleavedZeroBubble ddp shapes", "mismatch", "zero-bubble-ddp-unsynced"),
         ("4 pipeline 1F1B replicate", "mismatch", "pipeline-replicate-unsynced"),
         ("2 pipeline 1F1B accumulated", "mismatch", "pipeline-divides-again"),
+        ("2 pipeline ZBVZeroBubble tied", "mismatch", "pipeline-divides-again"),
+        ("4 pipeline InterleavedZeroBubble fsdp2", "mismatch", "zero-bubble-loses-gradients"),
+        with_deepspeed("2 accelerated deepspeed", "mismatch", "accelerate-clip-ignored"),
         ("2 broadcast_load", "hang", "broadcast-load-hangs"),
         ("2 one_output", "crash", "fsdp-empty-shard-load"),
         with_deepspeed("2 zero_experts 2", "mismatch", "deepspeed-rank-branch"),
@@ -53,6 +56,8 @@ def test_a_fault_is_named(job, verdict, bug, checked):
         "2 one_output mesh",
         with_deepspeed("2 zero_experts 2 all_run"),
         with_deepspeed("2 zero_experts 0"),
+        "2 accelerated",
+        with_deepspeed("2 accelerated deepspeed configured"),
     ],
 )
 def test_the_advice_cures_it(job, checked):
@@ -74,3 +79,8 @@ def test_a_resume_from_an_empty_shard_is_named_and_cured(words, verdict, bugs, c
 def test_a_sound_zero_bubble_schedule_is_neither_blamed_nor_verified(job, checked):
     result = checked(job)
     assert (result.bugs, [gap["id"] for gap in result.gaps]) == ([], ["gradients-set-by-hand"]), result.text
+
+
+def test_a_job_that_accelerate_moves_from_fsdp_to_ddp_is_no_match(checked):
+    result = checked("2 accelerated fsdp")
+    assert (result.verdict, result.warned) == ("inconclusive", ["accelerate-fsdp-ignored"]), result.text

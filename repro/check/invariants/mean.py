@@ -17,7 +17,6 @@ from ...catalogue.entries import (
     pipeline_divides_again,
     rank_local_learning_rate,
     shard_local_scale,
-    zero_bubble_loses_gradients,
 )
 from ...core.events.backward import GradientDropped, GradientHooked
 from ...core.events.model import CommHookRegistered
@@ -233,9 +232,6 @@ def optimizers_get_the_mean(evidence: Evidence) -> Iterator[Found]:
     yield from found
     if fitted.unseen:
         text = f"one process: the gradients of {some(fitted.unseen)} do not come from backward()"
-        if replicas(evidence).pipeline:
-            suspects = f"{zero_bubble_loses_gradients.BUG.id} and {pipeline_divides_again.BUG.id}"
-            text += f". Under a zero-bubble schedule that may hide {suspects}: check ScheduleInterleaved1F1B too"
         yield Gap(text, Doubt.GRADIENTS_SET_BY_HAND)
     elif not fitted.steps and not agreement(evidence).divergence and not coverage.why_steps_prove_nothing(evidence):
         text = "the mean of the ranks' gradients: no watched step was complete, with finite ones. Raise --steps"

@@ -45,7 +45,8 @@ def laid_out_like(gradient: Any, weight: Any) -> Any:
 
 def leaves_behind(roots: Iterable[Any], kind: Any = torch.nn.Parameter) -> list[Any]:
     """The parameters that a backward from these tensors would reach, in an order that only the graph decides."""
-    nodes, seen, leaves = [root.grad_fn for root in roots], set(), []
+    # A pipeline of torch 2.16 may keep only the GradientEdge of an output.
+    nodes, seen, leaves = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots], set(), []
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:

@@ -15,7 +15,7 @@ from ...core.events.updates import OwnOptimizer, StepBegan
 from ...core.trace import Step
 from ...record import private_names
 from ...record.recorder import Recorder
-from . import dropout, framework_warnings, metrics, one_process, places, shards, variables
+from . import accelerator, dropout, framework_warnings, metrics, one_process, places, shards, variables
 from .backwards import Backwards
 from .buffers import Buffers
 from .collectives import Collectives
@@ -27,6 +27,7 @@ from .parameters import Parameters
 from .pieces import Pieces
 from .redeal import Redeal
 from .resume.reloads import Reloads
+from .schedules import Schedules
 from .sketch import Sketchbook, is_coarse
 from .tensors import laid_out_like
 from .ties import Ties
@@ -87,6 +88,8 @@ class Watcher(Recorder):
         self._ties.install(self.patches)
         self._reloads.install(self.patches)
         Joins(self._journal).install(self.patches)
+        Schedules(self._journal, self._registry).install(self.patches)
+        accelerator.install(self._journal, self.patches)
         self._journal.on_finish = self._script_ended
         metrics.install(self._journal, self.patches)
         framework_warnings.install(self._journal, self.patches)

@@ -11,6 +11,7 @@ from repro.check.evidence import Evidence
 from repro.check.judge import judge
 from repro.core.events.backward import Expecting
 from repro.core.events.data import JoinEnded, OutOfInputs
+from repro.core.events.libraries import ClipLeftToDeepSpeed, DividedTwice, FsdpIgnored, PassedOver
 from repro.core.events.model import CommHookRegistered
 from repro.core.events.sharding import Sharded, SteppedEarly
 from repro.launch.supervisor import Stop
@@ -82,6 +83,14 @@ def stuck_in_join(**options):
     return run(lambda rank: [sound(rank), [OutOfInputs(None)] * rank], ends, wrap, Stop.STALLED)
 
 
+def after(event):
+    return run(lambda rank: [event, sound(rank)])
+
+
+def clipped(asked, applied):
+    return after(ClipLeftToDeepSpeed(asked, applied, "train.py:clip"))
+
+
 HALVED = joined(alone((1.0, 0.0, 0.0)))
 BY_ACTIVE = OutOfInputs("train.py:join", divides_by_all=False)
 HOOK = (CommHookRegistered(None),)
@@ -116,6 +125,11 @@ CASES = [
     Case(JOIN, "join-accumulation", joined(backward(0), alone((1.5, 0.0, 0.0), carried=w(ONES))), joined()),
     Case(JOIN, "join-unused-zero-gradient", joined(alone(ZERO, own={})), joined()),
     Case(JOIN, "gradients differ", joined(alone(ONES)), joined()),
+    Case("schedule_loses_gradients", "zero-bubble-loses-gradients", after(PassedOver(("w",), None)), run()),
+    Case("schedule_loses_gradients", "pipeline-divides-again", after(DividedTwice(("w",), None)), run()),
+    Case("clip_ignored", "clipped at 1, and the script asks for a limit of 0.1", clipped(0.1, 1.0), clipped(0.1, 0.1)),
+    Case("clip_ignored", "not clipped", clipped(1.0, 0.0), clipped(float("inf"), 0.0)),
+    Case("fsdp_ignored", "the job under FSDP", after(FsdpIgnored(None)), run()),
 ]
 
 
