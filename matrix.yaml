@@ -111,7 +111,7 @@ suites:
     world_size: [2, 4]
     strategy: [ddp, fsdp2]
     sharded_units: [layer, model]
-    workload: [mlp, tied, shared_block]
+    workload: [mlp, tied, shared_block, frozen_input]
     accumulate_grad_batches: [1, 2]
     checkpointing: [none, non_reentrant]
     find_unused_parameters: [false, true]
@@ -122,10 +122,10 @@ suites:
       - {strategy: ddp, sharded_units: model}
       - {strategy: fsdp2, find_unused_parameters: true}
       # The other models and checkpointing are tried alone.
-      - {world_size: 4, workload: [tied, shared_block]}
+      - {world_size: 4, workload: [tied, shared_block, frozen_input]}
       - {world_size: 4, checkpointing: non_reentrant}
-      - {workload: [mlp, tied], checkpointing: non_reentrant}
-      - {workload: shared_block, accumulate_grad_batches: 2}
+      - {workload: [mlp, tied, frozen_input], checkpointing: non_reentrant}
+      - {workload: [shared_block, frozen_input], accumulate_grad_batches: 2}
       - {find_unused_parameters: true, accumulate_grad_batches: 2}
       - {sharded_units: model, accumulate_grad_batches: 2}
 

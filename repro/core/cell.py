@@ -78,7 +78,7 @@ def _computed_in_it(cell: Cell, observed: Observed) -> str:
 
 
 WORKLOADS: tuple[str, ...] = ("mlp", "shared_block", "unused_branch", "bert", "gan_detach", "gan_toggle", "two_losses")
-WORKLOADS += ("branch_by_rank", "branch_by_micro_batch", "tied", "sparse_embedding", "sparse_sum")
+WORKLOADS += ("branch_by_rank", "branch_by_micro_batch", "tied", "sparse_embedding", "sparse_sum", "frozen_input")
 
 
 def _ran_through_the_wrapper(cell: Cell, observed: Observed) -> str:

@@ -117,6 +117,8 @@ def _against_a_pipeline(cell: Cell) -> str:
         return f"a pipeline cannot cut {cell.workload} into stages. It takes {', '.join(AS_GRAPHS)} or a graph"
     if graph.named_by("out"):
         return "a block of a pipeline has one output, so its graph can have no step out"
+    if cell.workload == "frozen_input" and cell.uses_reducer and cell.pipeline.stages == RANKS_OF_A_PIPELINE:
+        return "the first rank would hold only a frozen stage, which DDP does not wrap"
     if cell.workload == "tied" and cell.replicas > 1 and cell.pipeline.stages > RANKS_OF_A_PIPELINE:
         return "each stage has a wrapper of its own, and two wrappers cannot share a weight"
     return ""
@@ -137,13 +139,16 @@ def _against_a_resume(cell: Cell) -> str:
     return ""
 
 
-def _driver_lacks(cell: Cell) -> str:
+def not_expressed_by(framework: Framework) -> list[str]:
     """A driver that has never heard of an axis must not run its cells."""
-    known = ("framework", *driver(cell.framework).EXPRESSES)
-    for name, axis in AXES.items():
-        value = getattr(cell, name)
-        if value != axis.default and name not in known and not axis.ddp_options:
-            return f"the {cell.framework} driver cannot express {name}={spell(value)}"
+    known = ("framework", *driver(framework).EXPRESSES)
+    return [name for name, axis in AXES.items() if name not in known and not axis.ddp_options]
+
+
+def _driver_lacks(cell: Cell) -> str:
+    for name in not_expressed_by(cell.framework):
+        if getattr(cell, name) != AXES[name].default:
+            return f"the {cell.framework} driver cannot express {name}={spell(getattr(cell, name))}"
     return ""
 
 

@@ -75,3 +75,32 @@ suites:
     find_unused_parameters: true
     workload: [branch_by_rank, branch_by_micro_batch]
     buckets: [one, many]
+
+  pipeline-divides-again:
+    framework: torch
+    pipeline: [gpipe, interleaved_1f1b, zbv]
+    workload: [mlp, tied]
+    accumulate_grad_batches: [1, 3]
+    exclude:
+      - {workload: mlp, accumulate_grad_batches: 1}
+      - {pipeline: gpipe, accumulate_grad_batches: 1}
+
+  pipeline-ddp-assert:
+    framework: torch
+    pipeline: [gpipe, interleaved_1f1b]
+    world_size: 4
+    buckets: [one, many]
+
+  zero-bubble-ddp-unsynced: # the search keeps pipeline-ddp-assert away
+    framework: torch
+    pipeline: [interleaved_zero_bubble, zbv]
+    world_size: 4
+    find_unused_parameters: true
+    workload: [mlp, unused_branch]
+
+  zero-bubble-loses-gradients:
+    framework: torch
+    pipeline: [interleaved_zero_bubble, zbv]
+    world_size: 4
+    strategy: fsdp2
+    workload: [mlp, shared_block]

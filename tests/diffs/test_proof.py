@@ -17,14 +17,7 @@ from repro.matrix.suites import load_suite
 pytestmark = [pytest.mark.suites, pytest.mark.launches, pytest.mark.usefixtures("proven_stack")]
 
 CELLS = Path(__file__).with_name("cells.yaml")
-WITHOUT_CELLS = {
-    "delayed-all-reduce-race",  # no axis delays a parameter
-    # cells.yaml has no pipelines
-    "pipeline-ddp-assert",
-    "pipeline-divides-again",
-    "zero-bubble-ddp-unsynced",
-    "zero-bubble-loses-gradients",
-}
+WITHOUT_CELLS = {"delayed-all-reduce-race"}  # no axis delays a parameter
 
 # How each regression test fails without its diff: by the bug, and not by a slip of its own.
 FAILURES = {
@@ -107,7 +100,7 @@ def test_the_bugs_cells_fail_without_the_diff_and_match_with_it(tmp_path, bug_id
         pytest.param(["static-graph-accumulation"], "core", id="static_graph-core"),
         *(
             pytest.param(diffs.available(), suite, id=f"all-{suite}")
-            for suite in ("core", "workloads", "frameworks", "join", "sharded", "compiled", "options")
+            for suite in ("core", "workloads", "frameworks", "join", "sharded", "compiled", "options", "pipelines")
         ),
     ],
 )

@@ -18,6 +18,7 @@ from repro.matrix.choices import one_cell
 from repro.matrix.export.script import script
 from repro.matrix.suites import load_suite
 from repro.matrix.training.drivers import torch as torch_driver
+from repro.matrix.training.graph_source import graph_of
 
 STATIC = {"static_graph": True, "accumulate_grad_batches": 2}
 SKIPPING = {
@@ -102,7 +103,7 @@ def test_a_script_ends_as_its_cell_does(prover, tmp_path, cell, verdict):
 def examples():
     for bug in catalogue.bugs():
         cell = one_cell(bug.example_filters)
-        if bug.example and (cell.is_a_pipeline or cell.resumes or cell.workload not in WORKLOADS[:-1]):
+        if bug.example and (cell.is_a_pipeline or cell.resumes or graph_of(cell)):
             yield pytest.param(
                 bug, cell, id=bug.id, marks=[] if bug.id == "sparse-gradient-shared" else pytest.mark.suites
             )
@@ -120,11 +121,12 @@ def test_the_script_of_a_pipeline_a_resume_or_a_graph_shows_its_bug(prover, tmp_
 
 
 def body(cell):
-    """Without the docstring, which has the id. ``None`` if the cell is refused, for a reason other than export's own."""
+    """Without the docstring, which has the id. ``None`` if the cell cannot run anywhere."""
     try:
         return script(cell).split('"""')[2]
     except BadInput as error:
-        assert "export cannot write" not in str(error)
+        if "cannot run" not in str(error):
+            raise
         return None
 
 

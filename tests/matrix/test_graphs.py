@@ -71,7 +71,7 @@ def train_each(names):
     for graph in map(parse, names):
         workload = GraphWorkload(graph, 1)
         workload(0)[0].backward()
-        Chain(graph, 1, 0)(0)[0].backward()
+        Chain(graph, 1, Cell())(0)[0].backward()
         layers = {graph.layer_of(number) for number in graph.in_the_loss - {0}}
         for number in layers:
             layer = getattr(workload.model, f"layer{number}", None)

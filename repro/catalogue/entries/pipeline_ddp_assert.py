@@ -20,11 +20,12 @@ BUG = Bug(
     cause="To learn its shapes, a stage runs its module once outside no_sync, which arms the reducer. The first and "
     "the last micro-batch then both report their parameters, and the reducer finds twice as many as it has. torch "
     "does not document this.",
-    trigger="A schedule of torch.distributed.pipelining other than 1F1B, with stages in DistributedDataParallel.",
-    advice="Run the first step() under no_sync() of every stage, and then clear the gradients.",
+    trigger="A schedule of torch.distributed.pipelining with stages in DistributedDataParallel, and a stage that has "
+    "no forward between its first backward and its last. 1F1B has one, given more micro-batches than stages.",
+    advice="Give each PipelineStage its input_args and output_args, so that it infers no shapes.",
     affected=(Affected("torch", ">=2.7"),),
     onset=Onset.NEXT_FORWARD,
-    signatures=(r"params_\.size\(\) == rebuilt_param_indices_\.size\(\) INTERNAL ASSERT FAILED",),
+    signatures=(r"params_\.size\(\) == rebuilt_param_indices_\.size\(\) INTERNAL ASSERT",),
     also_raises=(r"Expected to mark a variable ready only once",),  # if a layer is unused
     fix=Fix(
         "a DDP stage learns its shapes under no_sync",

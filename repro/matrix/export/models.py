@@ -146,8 +146,9 @@ def _write_chain(source: Source, cell: Cell, graph: Graph) -> None:
         with source.block("def __init__(self)"):
             source.write("super().__init__()", "torch.manual_seed(0)")
             source.write(f"self.blocks = nn.ModuleList(Block() for _ in range({BLOCKS}))")
-            if cell.workload == "tied":
-                tied = cell.pipeline.last_block_of_the_first_rank
+            if frozen := graph_source.frozen_blocks(cell):
+                source.write(f"self.blocks[:{len(frozen)}].requires_grad_(False)")
+            if tied := graph_source.tied_block(cell):
                 source.write(f"self.blocks[{tied}].layer1.weight = self.blocks[0].layer1.weight")
         with source.definition("def forward(self, x, ids, y)"):
             source.write("return mse_loss(Stage(self.blocks)(x, ids).float(), y)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...core.cell import Cell, Precision, Strategy
 from ...core.pipeline_axis import BLOCKS, MICRO_BATCHES, RANKS_OF_A_PIPELINE
+from ..training.graph_source import frozen_blocks
 from . import loops, wrappers
 from .source import Source, call
 
@@ -32,8 +33,9 @@ def write_training(source: Source, cell: Cell) -> None:
         if cell.strategy is not Strategy.DDP:
             wrappers.shard(source, cell, "part", 'mesh["dp"]')
         elif cell.replicas > 1:
-            source.write("part = " + wrappers.ddp(cell, "part", 'process_group=mesh["dp"].get_group()'))
-            wrappers.add_comm_hook(source, cell, "part", "part.process_group")
+            with source.block("if n > 0", bool(frozen_blocks(cell))):  # DDP refuses a stage that is frozen whole
+                source.write("part = " + wrappers.ddp(cell, "part", 'process_group=mesh["dp"].get_group()'))
+                wrappers.add_comm_hook(source, cell, "part", "part.process_group")
         group = 'group=mesh["pp"].get_group()'
         source.write(f'stages.append(PipelineStage(part, n, {cell.pipeline.stages}, torch.device("cpu"), {group}))')
     accumulates = cell.accumulate_grad_batches > 1

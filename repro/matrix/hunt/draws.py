@@ -11,7 +11,7 @@ from ...core.cell import AXES, Cell, Framework, Strategy
 from ...core.graph import GRAPH, is_a_graph, parse
 from ...core.outcome import Prediction, Verdict
 from ..choices import Choices
-from ..support import contradiction, foreign_axes
+from ..support import contradiction, foreign_axes, not_expressed_by
 from . import models
 
 # Raw torch expresses every axis, and a fault that it shows is torch's own.
@@ -23,8 +23,8 @@ _USUAL_CHANCE = 0.35
 # The first two have many values. The last four take several times as long as other cells.
 _CHANCE = {"workload": 0.8, "accumulate_grad_batches": 0.6, "framework": 0.2}
 _CHANCE |= {"strategy": 0.15, "compile": 0.05, "pipeline": 0.04, "resume": 0.04}
-# Most of what goes wrong in a resume is in a framework's own way of saving.
-_CHANCE_OF_A_FRAMEWORK_IN_A_RESUME = 0.7
+# Most of what goes wrong in a resume is in a framework's own way of saving, or in the loader.
+_CHANCE_IN_A_RESUME = 0.7
 # That a pipeline has replicas, and then that they are sharded.
 _CHANCE_OF_REPLICAS = 0.6
 # Of the cells that leave the plainest model, where graphs are allowed. There is no end of those.
@@ -121,7 +121,9 @@ class Draws:
                 }
             )
         elif cell.resumes:
-            cell = cell.changed({"framework": self._any_value("framework", _CHANCE_OF_A_FRAMEWORK_IN_A_RESUME)})
+            cell = cell.changed({name: self._any_value(name, _CHANCE_IN_A_RESUME) for name in ("framework", "loader")})
+        if cell.framework is not Framework.TORCH:
+            cell = cell.changed({name: self._values[name][0] for name in not_expressed_by(cell.framework)})
         for _ in range(2):  # a strategy that is put back has other foreign axes
             cell = cell.changed({name: self._values[name][0] for name in foreign_axes(cell)})
         return cell

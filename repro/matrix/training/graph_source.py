@@ -13,14 +13,25 @@ AS_GRAPHS = {
     "tied": parse("graph.linear0.tanh1.linear2"),  # the tie is between two blocks
     "sparse_embedding": parse("graph.linear0.sparse.mul1_2.linear3"),
     "sparse_sum": parse("graph.linear0.sparse.add1_2.linear3"),
+    "frozen_input": parse("graph.frozen0.tanh1.linear2.tanh3.linear4"),  # a pipeline's first stage is frozen whole
 }
+_ALWAYS_A_GRAPH = ("sparse_sum", "frozen_input")
 
 
 def graph_of(cell: Cell) -> Graph | None:
     """Unless the cell's model is written by hand."""
     if is_a_graph(cell.workload):
         return parse(cell.workload)
-    return AS_GRAPHS.get(cell.workload) if cell.is_a_pipeline or cell.workload == "sparse_sum" else None
+    return AS_GRAPHS.get(cell.workload) if cell.is_a_pipeline or cell.workload in _ALWAYS_A_GRAPH else None
+
+
+def tied_block(cell: Cell) -> int:
+    """Of a chain: the one whose first layer has the first block's weight, or 0. One rank holds them both."""
+    return cell.pipeline.last_block_of_the_first_rank if cell.workload == "tied" else 0
+
+
+def frozen_blocks(cell: Cell) -> range:
+    return cell.pipeline.blocks_of(0) if cell.workload == "frozen_input" else range(0)
 
 
 def has_a_sparse_layer(graph: Graph) -> bool:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ...core.cell import Cell
 from ...core.graph import WIDTH, Graph
 from ...core.pipeline_axis import BLOCKS
 from . import graph_source
@@ -86,12 +87,12 @@ class Blocks(nn.ModuleDict):
 
 
 class Chain(_OfAGraph):
-    """The first layer of the block ``tied_to`` has the weight of the first block's, unless that is 0."""
-
-    def __init__(self, graph: Graph, count: int, tied_to: int) -> None:
+    def __init__(self, graph: Graph, count: int, cell: Cell) -> None:
         blocks = [_module(graph, graph_source.result_of_a_block(graph)) for _ in range(BLOCKS)]
-        if tied_to:
-            blocks[tied_to].layer1.weight = blocks[0].layer1.weight
+        if tied := graph_source.tied_block(cell):
+            blocks[tied].layer1.weight = blocks[0].layer1.weight
+        for number in graph_source.frozen_blocks(cell):
+            blocks[number].requires_grad_(False)
         super().__init__(graph, Blocks({str(number): block for number, block in enumerate(blocks)}), count)
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def _build(cell: Cell, folders: Sequence[str], count: int, ranks: int) -> Worklo
     seed(0, seat().device)
     name, graph = cell.workload, graph_of(cell)
     if graph and cell.is_a_pipeline:
-        return Chain(graph, count, tied_to=cell.pipeline.last_block_of_the_first_rank if name == "tied" else 0)
+        return Chain(graph, count, cell)
     if graph:
         return GraphWorkload(graph, count)
     if name in BUILDERS:

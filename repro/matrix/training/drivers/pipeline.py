@@ -26,6 +26,8 @@ def _replicated(part: Any, cell: Cell, mesh: Any, device: str) -> Any:
         return part
     if cell.strategy is not Strategy.DDP:
         return features.shard(part, cell, mesh)
+    if not any(parameter.requires_grad for parameter in part.parameters()):  # DDP refuses it, and has nothing to do
+        return part
     options = {"process_group": mesh.get_group(), **cell.ddp_options()}
     ddp = DistributedDataParallel(part, None if device == "cpu" else [device], **options)
     features.add_comm_hook(ddp, cell)
