@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _frameworks(only: Choices) -> list[str]:
     packages: set[str] = set()
-    for name in ("framework", "workload"):
+    for name in ("framework", "workload", "loader"):
         for value in simplest_first(name, only):
             packages.update(support.packages(PLAINEST.changed({name: value})))
     return sorted(packages)

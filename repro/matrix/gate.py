@@ -7,7 +7,8 @@ from ..core.cell import Cell
 from ..core.errors import BadInput, CannotRun
 from ..core.outcome import Attempt, Outcome, Prediction, Verdict
 from . import support
-from .prover import Prepare, Prover
+from .cell_experiments import Prepare
+from .prover import Prover
 
 # What a rank raises when a module that the stack imports only on first use is broken.
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError", "TabError")

@@ -23,7 +23,7 @@ AFTER_THE_RESUME = "after the resume, "
 def compare_samples(joined: Sequence[Trace], unbroken: Sequence[Trace], cell: Cell) -> list[Measure]:
     """For each step after the save, the share of the ranks that took other samples."""
     taken, wanted = (list(zip(*map(samples_of, ranks))) for ranks in (joined, unbroken))
-    measures = []
+    measures: list[Measure] = []
     for step, (own, theirs) in enumerate(itertools.zip_longest(taken, wanted), start=1):
         if own is None or theirs is None:
             detail = f"it ends after {len(taken)} steps, not {len(wanted)}"

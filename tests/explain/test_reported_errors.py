@@ -236,6 +236,22 @@ def test_a_sparse_gradient_under_join_is_known_in_each_wording(error):
     assert ids(raised(f"RuntimeError: {error}", frame=frame))[0] == "join-sparse-gradient"
 
 
+@pytest.mark.parametrize(
+    ("error", "bug"),
+    [
+        ("RuntimeError: Expected sparse gradient to be defined.", "sparse-gradient-missing"),
+        ("RuntimeError: Expected variable to have sparse gradient.", "sparse-weight-tied"),
+        ("RuntimeError: params_.size() == rebuilt_param_indices_.size() INTERNAL ASSERT FAILED", "pipeline-ddp-assert"),
+        (
+            "RuntimeError: Missing key in checkpoint state_dict: optim.state.head.weight.step.",
+            "dcp-misses-optimizer-state",
+        ),
+    ],
+)
+def test_an_error_that_a_hunt_has_met_is_named(error, bug):
+    assert ids(raised(error)) == [bug]
+
+
 def test_the_error_within_a_checkpoints_is_named_with_the_line_of_the_load():
     found = explain.from_text(EMPTY_SHARD)
     assert (ids(EMPTY_SHARD), found.earlier) == (["fsdp-empty-shard-load"], None)

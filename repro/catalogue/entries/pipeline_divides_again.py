@@ -19,7 +19,7 @@ BUG = Bug(
     "case.",
     trigger="Several calls of schedule.step() for one optimizer step, or a weight that two stages of one rank share.",
     advice="Build the schedule with scale_grads=False, and divide the loss by the number of micro-batches.",
-    links=("https://github.com/pytorch/torchtitan/issues/1732", "https://github.com/pytorch/torchtitan/pull/1733"),
+    links=("https://github.com/pytorch/torchtitan/issues/1733", "https://github.com/pytorch/torchtitan/pull/1732"),
     affected=(Affected("torch", ">=2.7"),),
     fix=Fix(
         "a step multiplies the gradients that it finds by the number of micro-batches, and divides each once at its "
