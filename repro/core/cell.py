@@ -29,7 +29,7 @@ class Checkpointing(Word):
 
 
 def _recomputed(cell: Cell, observed: Observed) -> str:
-    for rank in observed.ranks:
+    for rank in observed.ranks[-1:] if cell.is_a_pipeline else observed.ranks:  # a first stage may be frozen
         if rank.checkpointing != cell.checkpointing:
             return f"checkpointing was {rank.checkpointing}, not {cell.checkpointing}"
     return ""
@@ -443,4 +443,5 @@ class Traits:
     uses_a_parameter_twice: bool = False
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False
+    checkpoints_the_way_to_its_input: bool = False  # measured for the blocks of a pipeline alone
     takes_loss_kwargs: bool = False  # so that the HF Trainer expects a loss that is divided by its count

@@ -127,6 +127,9 @@ NAMES = (
     # Pipelines
     *_of("torch.distributed.pipelining.stage", "_PipelineStageBase stage_backward_input", since=(2, 13)),
     *_of("torch.distributed.pipelining.stage._PipelineStageBase", "scale_grads", since=(2, 13)),
+    *_of("torch.distributed.pipelining.PipelineStage", "_compute_outputs", since=(2, 13)),
+    *_of("a schedule of one stage", "_has_backward _n_microbatches _stage", since=(2, 13)),
+    *_of("a schedule of several stages", "_stages", since=(2, 13)),
     # FSDP1
     *_of("FSDP1's flat parameter", "_is_flat_param _is_padding_mask _numels_with_padding _params", since=(2, 1)),
     *_of("a parameter that FSDP1 has flattened", "_fsdp_flattened", since=(2, 1)),

@@ -63,8 +63,9 @@ def _nested(result: Mapping[str, Any]) -> dict[str, Any]:
 def to_document(results: Results) -> dict[str, Any]:
     """A later field is left out at its default, so that an earlier release's file is written back as it was."""
     environment = dataclasses.asdict(results.environment)
-    if not results.environment.origins:
-        del environment["origins"]
+    for later in ("origins", "torchdata"):
+        if not environment[later]:
+            del environment[later]
     gate = {"expect": results.expect} if results.expect is Expectation.MATCH else {}
     return {
         "kind": "matrix",

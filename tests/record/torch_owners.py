@@ -88,6 +88,15 @@ def fsdp2_group():
     return fsdp2()._get_fsdp_state()._fsdp_param_group
 
 
+def schedule(kind, stages):
+    from torch.distributed import pipelining
+
+    ranks, own = dist.get_world_size(), []
+    for number in range(dist.get_rank(), stages * ranks, ranks):
+        own.append(pipelining.PipelineStage(nn.Linear(2, 2), number, stages * ranks, torch.device("cpu")))
+    return getattr(pipelining, kind)(own if stages > 1 else own[0], ranks)
+
+
 LIVE = {
     "a tensor": tensor,
     "a module": nn.Module,
@@ -112,6 +121,8 @@ LIVE = {
     "DDP's reducer": lambda: ddp().reducer,
     "a Join": lambda: Join([ddp()]),
     "a ZeroRedundancyOptimizer": zero,
+    "a schedule of one stage": lambda: schedule("ScheduleGPipe", 1),
+    "a schedule of several stages": lambda: schedule("ScheduleInterleaved1F1B", 2),
     "FSDP1's flat parameter": lambda: fsdp1()._flat_param,
     "a parameter that FSDP1 has flattened": lambda: next(fsdp1().parameters()),
     "a DTensor": lambda: fsdp2().weight,

@@ -1,10 +1,14 @@
 from ...core.cell import Cell, Checkpointing, Traits
 from ...core.outcome import Environment, Verdict
+from ...core.pipeline_axis import RANKS_OF_A_PIPELINE
 from ..entry import Affected, Bug, Onset, Subject
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    return cell.is_a_pipeline and cell.checkpointing is Checkpointing.REENTRANT
+    # If the one stage before it is frozen, the last has no gradient to hand back.
+    hands_back = cell.workload != "frozen_input" or cell.pipeline.stages > RANKS_OF_A_PIPELINE
+    meets_autograd_grad = cell.pipeline.splits_the_backward or (hands_back and traits.checkpoints_the_way_to_its_input)
+    return cell.is_a_pipeline and cell.checkpointing is Checkpointing.REENTRANT and meets_autograd_grad
 
 
 BUG = Bug(

@@ -18,6 +18,8 @@ BUG = Bug(
     advice="Leave static_graph off. For unused layers, use find_unused_parameters=True.",
     affected=(Affected("torch", ">=2.7"),),
     onset=Onset.FIRST_BACKWARD,
+    or_else=(Verdict.CRASH,),
+    also_raises=(r"Expected sparse gradient to be defined",),
     example="pipeline=1f1b world_size=4 static_graph=true",
     strikes=_strikes,
 )

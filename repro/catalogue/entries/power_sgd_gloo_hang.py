@@ -21,6 +21,7 @@ BUG = Bug(
     advice="Use NCCL, or a bucket_cap_mb that holds the whole model.",
     affected=(Affected("torch", ">=1.13"),),
     or_else=(Verdict.CRASH, Verdict.MISMATCH),
+    also_raises=(r"mismatched collectives",),
     example="comm_hook=power_sgd buckets=many resume=mid_epoch",
     strikes=_strikes,
 )

@@ -10,6 +10,7 @@ import torch
 
 from ...core.cell import Checkpointing, Precision, Traits
 from ...fixes.shared.engine import accumulator_of
+from .graph_workload import Chain
 from .workload import Workload, autocast
 
 SURVEYED_RANKS = 2
@@ -110,6 +111,16 @@ def _returns_an_unused_output(workload: Workload) -> bool:
     return len(set(counts)) > 1
 
 
+def _input_gradient_is_refused(chain: Chain) -> bool:
+    """By a reentrant checkpoint on the way, if the chain has any."""
+    x, ids, _ = chain.batch(0)
+    try:
+        torch.autograd.grad(chain.model["0"](x.requires_grad_(), ids).sum(), x)
+    except RuntimeError:
+        return True
+    return False
+
+
 def survey(workload: Workload) -> Traits:
     backwards = workload.phases * workload.losses_per_phase
     by_rank: list[set[frozenset[str]]] = [set() for _ in range(SURVEYED_RANKS)]
@@ -138,6 +149,7 @@ def survey(workload: Workload) -> Traits:
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
         checkpoints_a_parameter_twice=twice,
+        checkpoints_the_way_to_its_input=isinstance(workload, Chain) and _input_gradient_is_refused(workload),
         takes_loss_kwargs=workload.accepts_loss_kwargs,
         **sparse,
     )
