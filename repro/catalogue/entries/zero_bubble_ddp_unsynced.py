@@ -21,7 +21,8 @@ BUG = Bug(
     links=("https://github.com/pytorch/pytorch/issues/144530",),
     affected=(Affected("torch", ">=2.7"),),
     or_else=(Verdict.CRASH,),
-    also_raises=(r"Expected a proper Tensor but got None",),  # the bucket of a sparse gradient is never filled
+    # The bucket of a sparse gradient is never filled.
+    also_raises=(r"Expected a proper Tensor but got None", r"!bucket\.lengths\.empty\(\)"),
     fix=Fix(
         "DDP is told of a stage's gradients after its last pass for the weights",
         "The all-reduce of such a stage does not overlap with its backward.",
