@@ -16,7 +16,8 @@ from .entry import Onset
 def _as_ddp_sees_them(cell: Cell, traits: Traits) -> Traits:
     """The backward of one compiled graph reaches every trainable parameter that its forward read."""
     one_graph = cell.compile is Compile.DDP_OPTIMIZER and cell.buckets is Buckets.ONE
-    if one_graph and traits.runs_every_layer and not traits.unfreezes_parameters:
+    dropped = traits.runs_a_layer_in_vain and not traits.returns_an_unused_output  # from the graph, as dead code
+    if one_graph and traits.runs_every_layer and not (traits.unfreezes_parameters or dropped):
         return dataclasses.replace(traits, leaves_parameters_unused=False, graph_changes=False)
     return traits
 

@@ -432,6 +432,7 @@ class Traits:
     differs_by_rank: bool = False
     unfreezes_parameters: bool = False  # that were frozen in the first forward
     runs_every_layer: bool = False  # in each forward, whatever its backward reaches
+    runs_a_layer_in_vain: bool = False  # it trains, and its output leads to no loss
     sparse: bool = False
     # Its memory, with a gradient that is still to be used. A cast between the two makes a copy.
     shares_a_sparse_gradient: bool = False

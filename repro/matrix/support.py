@@ -18,7 +18,7 @@ from ..core.cell import (
 )
 from ..core.graph import GRAPH
 from ..core.outcome import Environment
-from ..core.pipeline_axis import RANKS_OF_A_PIPELINE
+from ..core.pipeline_axis import RANKS_OF_A_PIPELINE, Pipeline
 from ..core.resume_axes import Loader, Saving
 from .training.drivers import driver, release
 from .training.graph_source import AS_GRAPHS, graph_of
@@ -65,6 +65,10 @@ def stack_lacks(cell: Cell, environment: Environment) -> str:
             return f"{name}={spell(value)} needs torch {needed} or later, and this is {environment.torch}"
     if cell.strategy is not Strategy.DDP and not environment.on_gpu and release(environment.torch) < (2, 8):
         return f"strategy={cell.strategy} on CPU needs torch 2.8 or later, and this is {environment.torch}"
+    if cell.pipeline is Pipeline.ZBV and not environment.on_gpu and release(environment.torch) < (2, 12):
+        return (
+            f"pipeline=zbv on CPU needs torch 2.12 or later, and this is {environment.torch}"  # a rank sends to itself
+        )
     return contradiction(cell) or _driver_lacks(cell) or driver(cell.framework).unsupported(cell, environment)
 
 

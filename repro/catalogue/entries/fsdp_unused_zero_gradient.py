@@ -9,7 +9,7 @@ def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     if traits.graph_changes:  # a window of several micro-batches uses every branch
         return cell.accumulate_grad_batches == 1
     # A unit that never runs is left alone.
-    return traits.leaves_parameters_unused and cell.sharded_units is ShardedUnits.MODEL
+    return traits.runs_a_layer_in_vain or (traits.leaves_parameters_unused and cell.sharded_units is ShardedUnits.MODEL)
 
 
 BUG = Bug(

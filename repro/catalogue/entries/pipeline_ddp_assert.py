@@ -23,7 +23,7 @@ BUG = Bug(
     trigger="A schedule of torch.distributed.pipelining with stages in DistributedDataParallel, and a stage that has "
     "no forward between its first backward and its last. 1F1B has one, given more micro-batches than stages.",
     advice="Give each PipelineStage its input_args and output_args, so that it infers no shapes.",
-    affected=(Affected("torch", ">=2.7"),),
+    affected=(Affected("torch", ">=2.12"),),
     onset=Onset.NEXT_FORWARD,
     signatures=(r"params_\.size\(\) == rebuilt_param_indices_\.size\(\) INTERNAL ASSERT",),
     also_raises=(r"Expected to mark a variable ready only once",),  # if a layer is unused

@@ -7,7 +7,10 @@ from ..entry import Affected, Bug, Onset, Subject
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
     # If the one stage before it is frozen, the last has no gradient to hand back.
     hands_back = cell.workload != "frozen_input" or cell.pipeline.stages > RANKS_OF_A_PIPELINE
-    meets_autograd_grad = cell.pipeline.splits_the_backward or (hands_back and traits.checkpoints_the_way_to_its_input)
+    infers_gradients = hands_back and Affected("torch", ">=2.12").covers(stack.torch)
+    meets_autograd_grad = cell.pipeline.splits_the_backward or (
+        infers_gradients and traits.checkpoints_the_way_to_its_input
+    )
     return cell.is_a_pipeline and cell.checkpointing is Checkpointing.REENTRANT and meets_autograd_grad
 
 

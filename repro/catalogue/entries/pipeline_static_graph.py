@@ -19,7 +19,7 @@ BUG = Bug(
     affected=(Affected("torch", ">=2.7"),),
     onset=Onset.FIRST_BACKWARD,
     or_else=(Verdict.CRASH,),
-    also_raises=(r"Expected sparse gradient to be defined",),
+    also_raises=(r"Expected sparse gradient to be defined", r"expect_autograd_hooks_"),  # the second before torch 2.12
     example="pipeline=1f1b world_size=4 static_graph=true",
     strikes=_strikes,
 )

@@ -17,7 +17,9 @@ BUG = Bug(
     trigger="ScheduleInterleavedZeroBubble or ScheduleZBVZeroBubble, and a first stage that is frozen whole, as in "
     "fine-tuning.",
     advice="Call requires_grad_() on the frozen stage's output, or use ScheduleInterleaved1F1B.",
-    affected=(Affected("torch", ">=2.7"),),
+    affected=(Affected("torch", ">=2.12"),),
+    or_else=(Verdict.CRASH,),
+    also_raises=(r"has gradients None and is expecting to send gradients",),  # in torch 2.12
     example="pipeline=zbv workload=frozen_input",
     strikes=_strikes,
 )

@@ -151,7 +151,7 @@ def _write_chain(source: Source, cell: Cell, graph: Graph) -> None:
             if tied := graph_source.tied_block(cell):
                 source.write(f"self.blocks[{tied}].layer1.weight = self.blocks[0].layer1.weight")
         with source.definition("def forward(self, x, ids, y)"):
-            source.write("return mse_loss(Stage(self.blocks)(x, ids).float(), y)")
+            source.write("return mse_loss(Stage(*self.blocks)(x, ids).float(), y)")
 
 
 def _write_by_recipe(source: Source, cell: Cell) -> None:

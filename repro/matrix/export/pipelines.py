@@ -11,7 +11,7 @@ from .source import Source, call
 
 def write_stages(source: Source, cell: Cell) -> None:
     """``Stage``, and ``parts(model, rank)``, which gives a rank's stages by their numbers."""
-    with source.definition("class Stage(nn.ModuleList)"), source.block("def forward(self, x, ids)"):
+    with source.definition("class Stage(nn.Sequential)"), source.block("def forward(self, x, ids)"):
         in_bf16 = cell.precision is Precision.BF16
         with source.block('with torch.autocast("cpu", torch.bfloat16)', in_bf16), source.block("for block in self"):
             source.write("x = block(x, ids)")
@@ -20,7 +20,7 @@ def write_stages(source: Source, cell: Cell) -> None:
         [cell.pipeline.stages_of(rank) for rank in range(RANKS_OF_A_PIPELINE)],
         BLOCKS // cell.pipeline.stages,
     )
-    blocks = "[model.blocks[n]]" if size == 1 else f"model.blocks[{size} * n : {size} * n + {size}]"
+    blocks = "model.blocks[n]" if size == 1 else f"*model.blocks[{size} * n : {size} * n + {size}]"
     with source.definition("def parts(model, rank)"):
         source.write(f"return {{n: Stage({blocks}) for n in {numbers}[rank % 2]}}")
 

@@ -77,11 +77,19 @@ class GraphWorkload(_OfAGraph):
         return sum(F.mse_loss(prediction.float(), batch[2]) for prediction in predictions), *unused
 
 
-class Blocks(nn.ModuleDict):
-    """A part of a chain, or all of it. Each block keeps its number, and so its weights keep their names."""
+class Blocks(nn.Module):
+    """A part of a chain, or all of it. Each block keeps its number, and so its weights keep their names.
+
+    It is no ``ModuleDict``, which older releases of FSDP2 refuse to shard.
+    """
+
+    def __init__(self, blocks: Mapping[int, Any]) -> None:
+        super().__init__()
+        for number, block in blocks.items():
+            self.add_module(str(number), block)
 
     def forward(self, x: Any, ids: Any) -> Any:
-        for block in self.values():
+        for block in self.children():
             x = block(x, ids)
         return x
 
@@ -93,7 +101,7 @@ class Chain(_OfAGraph):
             blocks[tied].layer1.weight = blocks[0].layer1.weight
         for number in graph_source.frozen_blocks(cell):
             blocks[number].requires_grad_(False)
-        super().__init__(graph, Blocks({str(number): block for number, block in enumerate(blocks)}), count)
+        super().__init__(graph, Blocks(dict(enumerate(blocks))), count)
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
         x = batch[0].to(next(self.parameters()).dtype)  # as a sharded stage casts its input to what it gathers

@@ -115,7 +115,7 @@ def _input_gradient_is_refused(chain: Chain) -> bool:
     """By a reentrant checkpoint on the way, if the chain has any."""
     x, ids, _ = chain.batch(0)
     try:
-        torch.autograd.grad(chain.model["0"](x.requires_grad_(), ids).sum(), x)
+        torch.autograd.grad(next(chain.model.children())(x.requires_grad_(), ids).sum(), x)
     except RuntimeError:
         return True
     return False
@@ -132,6 +132,10 @@ def survey(workload: Workload) -> Traits:
     trainable = sum(parameter.requires_grad for parameter in workload.parameters())
     with workload.phase(workload.optimizers(), 0):
         trainable_at_first = sum(parameter.requires_grad for parameter in workload.parameters())
+    never_reached = []
+    for name, parameter in workload.named_parameters():
+        if parameter.requires_grad and not any(name in names for names in reached):
+            never_reached.append(parameter)
     forwards, twice = _uses(workload), False
     if workload.can_checkpoint:
         workload.checkpoint(Checkpointing.REENTRANT)
@@ -145,6 +149,7 @@ def survey(workload: Workload) -> Traits:
         unfreezes_parameters=trainable_at_first < trainable,
         runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
         gradients_come_in_order=list(every[0]) == [name for name, _ in workload.named_parameters() if name in every[0]],
+        runs_a_layer_in_vain=any(id(parameter) in forwards[0] for parameter in never_reached),
         returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,

@@ -37,7 +37,7 @@ def _replicated(part: Any, cell: Cell, mesh: Any, device: str) -> Any:
 class _Part(Blocks):
     """autocast belongs in the forward, and a schedule's step() holds the backward too."""
 
-    def __init__(self, blocks: dict[str, Any], cell: Cell, device: str) -> None:
+    def __init__(self, blocks: dict[int, Any], cell: Cell, device: str) -> None:
         super().__init__(blocks)
         self._autocast = cell.precision, device
 
@@ -50,11 +50,13 @@ def _stages(workload: Any, cell: Cell, seat: Seat) -> list[Any]:
     """The workload is left with only this rank's blocks."""
     shape, device = (cell.replicas, RANKS_OF_A_PIPELINE), torch.device(seat.device)
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "pipeline"))
-    blocks, stages = dict(workload.model.items()), []
-    workload.model.clear()
+    blocks, stages = list(workload.model.children()), []
+    for number in range(len(blocks)):
+        delattr(workload.model, str(number))
     for number in cell.pipeline.stages_of(seat.rank % RANKS_OF_A_PIPELINE):
-        own = {str(block): blocks[str(block)] for block in cell.pipeline.blocks_of(number)}
-        workload.model.update(own)
+        own = {block: blocks[block] for block in cell.pipeline.blocks_of(number)}
+        for block in own:
+            workload.model.add_module(str(block), blocks[block])
         module = _replicated(_Part(own, cell, seat.device), cell, mesh["replicas"], seat.device)
         group = mesh["pipeline"].get_group()
         stages.append(pipelining.PipelineStage(module, number, cell.pipeline.stages, device, group=group))
