@@ -364,6 +364,11 @@ class Cell:
         return self.skip_all_reduce_unused_params and searches and self.buckets is Buckets.MANY
 
     @property
+    def gathers_in_bf16(self) -> bool:
+        """A sharded model does so with all its weights, also those that autocast would leave alone."""
+        return self.strategy is not Strategy.DDP and self.precision is Precision.BF16
+
+    @property
     def joins(self) -> bool:
         return self.uneven_inputs is not UnevenInputs.NONE
 
@@ -442,6 +447,7 @@ class Traits:
     returns_an_unused_output: bool = False  # to which some parameter leads that no loss reaches
     gradients_come_in_order: bool = False  # that of the parameters, so that DDP's first buckets stay as they are
     uses_a_parameter_twice: bool = False
+    ties_weights: bool = False
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False
     checkpoints_the_way_to_its_input: bool = False  # measured for the blocks of a pipeline alone

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ..catalogue import prediction as catalogue
 from ..core import parity
 from ..core.axes import Switch
-from ..core.cell import AXES, Cell, CommHook, Precision, Strategy, Traits
+from ..core.cell import AXES, Cell, CommHook, Traits
 from ..core.observed import Observed, ObservedRank
 from ..core.outcome import Attempt, Prediction, Verdict
 from ..core.trace import Trace, read_trace
@@ -138,8 +138,7 @@ def _rounding_of_its_own(cell: Cell, traits: Traits) -> float:
     """How far honest ranks can be from the replay, where they round in a way that one device cannot repeat."""
     if cell.comm_hook is CommHook.FP16_COMPRESS:
         return parity.COMPRESSED_BOUND
-    sharded_in_bf16 = cell.strategy is not Strategy.DDP and cell.precision is Precision.BF16
-    return parity.REUSED_UNIT_BOUND if sharded_in_bf16 and traits.uses_a_parameter_twice else 0.0
+    return parity.REUSED_UNIT_BOUND if cell.gathers_in_bf16 and traits.uses_a_parameter_twice else 0.0
 
 
 def _as_if_the_last_went_on(ranks: Sequence[Trace], observed: Observed) -> list[Trace]:

@@ -169,6 +169,8 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
         return "the HF Trainer takes the norm of every gradient, which torch cannot do for a sparse one"
     if traits.backwards > 1 and cell.optimization is Optimization.AUTOMATIC:
         return f"{cell.workload} runs {traits.backwards} backwards a step, which needs manual optimization"
+    if cell.resumes and cell.framework is Framework.HF_TRAINER and cell.has_own_workload and traits.ties_weights:
+        return "the HF Trainer saves tied weights only in a model of transformers, and a cell wraps yours in another"
     graph = graph_of(cell)
     if graph and cell.precision is not Precision.FP32 and not graph.multiplies_matrices:
         return "autocast changes only linear layers, and this graph calls none"

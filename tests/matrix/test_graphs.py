@@ -69,7 +69,7 @@ def train_each(names):
 
     wrong = []
     for graph in map(parse, names):
-        workload = GraphWorkload(graph, 1)
+        workload = GraphWorkload(graph, 1, Cell())
         workload(0)[0].backward()
         Chain(graph, 1, Cell())(0)[0].backward()
         layers = {graph.layer_of(number) for number in graph.in_the_loss - {0}}

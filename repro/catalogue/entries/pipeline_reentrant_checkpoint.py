@@ -19,9 +19,9 @@ BUG = Bug(
     title="a pipeline crashes on reentrant checkpoints",
     symptom=Verdict.CRASH,
     topic=Subject.PIPELINES,
-    cause="To learn the shapes of its gradients, a stage calls autograd.grad, and the zero-bubble schedules call it "
-    "in every backward. Reentrant checkpointing documents that it cannot run under that; the schedules do not say "
-    "that they use it.",
+    cause="To learn the shapes of its gradients, a stage calls autograd.grad from torch 2.12 on, and the zero-bubble "
+    "schedules call it in every backward. Reentrant checkpointing documents that it cannot run under that; the "
+    "schedules do not say that they use it.",
     trigger="torch.distributed.pipelining, and checkpoint(..., use_reentrant=True) in a stage.",
     advice="Use use_reentrant=False.",
     affected=(Affected("torch", ">=2.7"),),

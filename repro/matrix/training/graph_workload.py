@@ -45,10 +45,12 @@ def _checkpointing(options: Mapping[str, bool]) -> Callable[[Any, Any], Any]:
 
 
 class _OfAGraph(Workload):
-    def __init__(self, graph: Graph, model: Any, count: int) -> None:
-        batches = []
+    def __init__(self, graph: Graph, model: Any, count: int, cell: Cell) -> None:
+        # FSDP2 would cast it if it came as an argument, and not from within the forward.
+        dtype, batches = torch.bfloat16 if cell.gathers_in_bf16 else torch.float32, []
         for _ in range(count):
-            batches.append((torch.randn(_ROWS, WIDTH), torch.randint(WIDTH, (_ROWS,)), torch.randn(_ROWS, WIDTH)))
+            x, ids, y = torch.randn(_ROWS, WIDTH), torch.randint(WIDTH, (_ROWS,)), torch.randn(_ROWS, WIDTH)
+            batches.append((x.to(dtype), ids, y))
         super().__init__(model, batches)
         self._graph = graph
 
@@ -68,9 +70,9 @@ class _OfAGraph(Workload):
 
 
 class GraphWorkload(_OfAGraph):
-    def __init__(self, graph: Graph, count: int) -> None:
+    def __init__(self, graph: Graph, count: int, cell: Cell) -> None:
         predictions, unused = graph_source.predictions(graph), graph_source.unused_outputs(graph)
-        super().__init__(graph, _module(graph, f"[{', '.join(predictions)}], [{', '.join(unused)}]"), count)
+        super().__init__(graph, _module(graph, f"[{', '.join(predictions)}], [{', '.join(unused)}]"), count, cell)
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
         predictions, unused = self.model(batch[0], batch[1])
@@ -101,11 +103,10 @@ class Chain(_OfAGraph):
             blocks[tied].layer1.weight = blocks[0].layer1.weight
         for number in graph_source.frozen_blocks(cell):
             blocks[number].requires_grad_(False)
-        super().__init__(graph, Blocks(dict(enumerate(blocks))), count)
+        super().__init__(graph, Blocks(dict(enumerate(blocks))), count, cell)
 
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
-        x = batch[0].to(next(self.parameters()).dtype)  # as a sharded stage casts its input to what it gathers
-        return (self.loss(self.model(x, batch[1]), batch[2]),)
+        return (self.loss(self.model(batch[0], batch[1]), batch[2]),)
 
     @staticmethod
     def loss(output: Any, target: Any) -> Any:

@@ -39,10 +39,8 @@ def _build(cell: Cell, folders: Sequence[str], count: int, ranks: int) -> Worklo
     make_repeatable(seat().device)
     seed(0, seat().device)
     name, graph = cell.workload, graph_of(cell)
-    if graph and cell.is_a_pipeline:
-        return Chain(graph, count, cell)
     if graph:
-        return GraphWorkload(graph, count)
+        return (Chain if cell.is_a_pipeline else GraphWorkload)(graph, count, cell)
     if name in BUILDERS:
         return BUILDERS[name](count, ranks)
     factory = load_factory(name, folders)
@@ -61,7 +59,7 @@ def _digests(values: Sequence[Any], trace: TraceWriter) -> tuple[str, ...]:
 
 def survey_workload(cell: Cell, folders: Sequence[str]) -> tuple[Traits, list[str]]:
     """Also returns the modules of transformers that it loaded, which take seconds if each rank imports them."""
-    workload = _build(cell, folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
+    workload = _build(Cell(workload=cell.workload, pipeline=cell.pipeline), folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
     if isinstance(workload, OwnWorkload):
         distinct = set(_digests(workload.batches, TraceWriter(Path(seat().folder), "survey")))
         if len(workload.batches) < 2 or (len(distinct) < 2 and "" not in distinct):

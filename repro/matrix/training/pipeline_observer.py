@@ -30,6 +30,9 @@ class PipelineObserver(Observer):
     def _sharded_root(self) -> Any:
         return self._stage
 
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+
     def _count_call(self, module: Any, inputs: Any) -> None:
         self._module_calls += self._engines > 0
 

@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from ...core.cell import Cell, Precision, Strategy, UnevenInputs
+from ...core.cell import Cell, Precision, UnevenInputs
 from ...core.events.matrix import GradientsAtTheStart, NoLargeBatch
 from ...core.gradient_sum import GradientSum
 from ...core.trace import Step, TraceWriter
@@ -64,8 +64,7 @@ class CellReplay:
 
     @contextlib.contextmanager
     def _weights_as_gathered(self, held_as: Any) -> Iterator[None]:
-        """A sharded model gathers its weights in bf16, also those that autocast would leave alone."""
-        in_bf16 = self._cell.strategy is not Strategy.DDP and self._cell.precision is Precision.BF16
+        in_bf16 = self._cell.gathers_in_bf16
         exact = {parameter: parameter.data for parameter in self._workload.parameters() if in_bf16}
         for parameter, values in exact.items():
             parameter.data = values.bfloat16().to(held_as)

@@ -150,6 +150,8 @@ def survey(workload: Workload) -> Traits:
         runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
         gradients_come_in_order=list(every[0]) == [name for name, _ in workload.named_parameters() if name in every[0]],
         runs_a_layer_in_vain=any(id(parameter) in forwards[0] for parameter in never_reached),
+        ties_weights=sum(len(list(layer.parameters(recurse=False))) for layer in workload.modules())
+        > len(list(workload.parameters())),
         returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,

@@ -1,0 +1,26 @@
+from ...core.cell import Cell, Framework, Traits
+from ...core.outcome import Environment, Verdict
+from ..entry import Affected, Bug, Onset, Subject
+
+
+def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
+    return cell.framework is Framework.HF_TRAINER and cell.resumes and traits.ties_weights
+
+
+BUG = Bug(
+    id="trainer-saves-no-tied-weights",
+    title="the HF Trainer crashes as it saves a plain module with tied weights",
+    symptom=Verdict.CRASH,
+    topic=Subject.RESUME,
+    cause="The Trainer hands the state_dict of any model that is not a PreTrainedModel to safetensors, which refuses "
+    "tensors that share memory. The Trainer's docs allow a plain nn.Module, and do not name this limit.",
+    trigger="A Trainer whose model is a plain nn.Module with a weight that two layers share, at its first save.",
+    advice="Keep the weight in one layer, and let the other use it in the forward, as in F.linear(x, "
+    "self.embedding.weight).",
+    affected=(Affected("transformers", ">=4.35"),),
+    onset=Onset.AT_THE_SAVE,
+    signatures=(r"Some tensors share memory, this will lead to duplicate memory on disk",),
+    clues=(r"transformers/trainer",),
+    example="framework=hf_trainer resume=epoch_end workload=tied",
+    strikes=_strikes,
+)
