@@ -448,6 +448,7 @@ class Traits:
     gradients_come_in_order: bool = False  # that of the parameters, so that DDP's first buckets stay as they are
     uses_a_parameter_twice: bool = False
     ties_weights: bool = False
+    optimizer_state_is_partial: bool = False  # it has some, but none for a parameter that it should train
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False
     checkpoints_the_way_to_its_input: bool = False  # measured for the blocks of a pipeline alone

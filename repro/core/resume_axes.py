@@ -69,4 +69,5 @@ def shuffled_so(cell: Any, observed: Observed) -> str:
     epochs = set()
     for start in range(0, EPOCHS * STEPS_AN_EPOCH, STEPS_AN_EPOCH):
         epochs.add(tuple(rank.samples[start : start + STEPS_AN_EPOCH] for rank in observed.ranks))
-    return "" if (len(epochs) > 1) == cell.shuffle else f"{EPOCHS} epochs had {len(epochs)} order(s)"
+    # If two were alike by chance, a resume that repeats one of them would pass.
+    return "" if len(epochs) == (EPOCHS if cell.shuffle else 1) else f"{EPOCHS} epochs had {len(epochs)} order(s)"

@@ -110,6 +110,8 @@ def contradiction(cell: Cell) -> str:
 
 
 def _against_a_pipeline(cell: Cell) -> str:
+    if cell.framework is not Framework.TORCH:
+        return f"a pipeline needs framework=torch, and the framework is {cell.framework}"
     if cell.world_size % RANKS_OF_A_PIPELINE:
         return f"a pipeline has {RANKS_OF_A_PIPELINE} ranks, so it needs an even world_size"
     if cell.strategy is Strategy.HSDP or cell.comm_hook is CommHook.POWER_SGD:
@@ -133,6 +135,8 @@ def _against_a_resume(cell: Cell) -> str:
         return "one device cannot repeat power_sgd, so its reference is an unbroken run of itself, which needs resume"
     if cell.resumes and cell.joins:
         return "a loader gives each rank as many samples, so resume is not crossed with uneven_inputs"
+    if (cell.shuffle or cell.loader is Loader.BY_LENGTH) and cell.batches_a_step == 1:
+        return "an epoch of one rank without accumulation has too few samples to tell one order from another"
     if cell.saving is Saving.DCP and cell.optimizer is Optimizer.ZERO:
         return "get_state_dict reads an optimizer on every rank, and ZeRO gives its state on one"
     if cell.loader in (Loader.ITERABLE, Loader.BY_LENGTH):

@@ -47,7 +47,10 @@ class Reference(AbridgingRecorder):
             for name in theirs.gradients.keys() & step.gradients.keys():
                 stored, parameter = theirs.gradients[name], self.parameters[name]
                 own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = self.as_stored(stored, own) if stored else None
+                gradient = self.as_stored(stored, own) if stored else None
+                if gradient is not None and own.is_sparse:  # SparseAdam takes no other kind
+                    gradient = gradient.to_sparse(own.sparse_dim())
+                parameter.grad = gradient
         return step
 
     def _take_their_weights(self) -> None:

@@ -199,6 +199,8 @@ def test_a_script_has_only_the_features_of_its_cell(cli):
         (["workload=graph"], "Spell one out"),
         (["framework=torch", "comm_hook=power_sgd"], "needs resume"),
         (["framework=torch", "pipeline=gpipe", "strategy=fsdp2"], "from world_size=4"),
+        (["pipeline=gpipe"], "needs framework=torch"),
+        (["resume=epoch_end", "shuffle=true", "world_size=1"], "too few samples"),
         (["shuffle=true"], "resume is none"),
         (["precision=16,32"], "several values"),
         (["static_grpah=true"], "Did you mean 'static_graph'"),

@@ -4,6 +4,8 @@ from repro.core.cell import Cell
 from repro.core.errors import BadInput
 from repro.core.outcome import Comparison, Verdict
 
+OF_A_RESUME = {Comparison.UNBROKEN, Comparison.SAMPLES}
+
 
 def own(name, **settings):
     return Cell(workload=f"own_models:{name}", **{"accumulate_grad_batches": 2, **settings})
@@ -14,7 +16,7 @@ def own(name, **settings):
 def test_a_users_model_gets_the_crash_the_fix_and_the_whole_proof(prover, name, framework):
     outcome = prover.prove(own(name, static_graph=True, framework=framework))
     assert (outcome.bug, outcome.final.verdict, outcome.as_expected) == ("static-graph-accumulation", "match", True)
-    assert {measure.comparison for measure in outcome.final.measures} == set(Comparison)
+    assert {measure.comparison for measure in outcome.final.measures} == set(Comparison) - OF_A_RESUME
 
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "zero"}, {"framework": "hf_trainer"}], ids=str)
@@ -22,6 +24,17 @@ def test_the_factorys_own_optimizer_takes_the_steps(prover, settings):
     attempt = prover.attempt(own("with_its_own_optimizer", **settings))
     assert attempt.verdict is Verdict.MATCH, attempt.reason
     assert attempt.evidence["optimizers"] == ["ZeroRedundancyOptimizer" if "optimizer" in settings else "Adagrad"]
+
+
+@pytest.mark.parametrize("name", ["with_sparse_adam", "with_a_scheduler"])
+def test_an_optimizer_is_proved_through_a_resume(prover, name):
+    attempt = prover.attempt(own(name, framework="torch", resume="mid_epoch"))
+    assert attempt.verdict is Verdict.MATCH, attempt.reason
+
+
+def test_ddp_sees_an_output_that_the_loss_does_not_use(prover):
+    outcome = prover.prove(own("with_an_unused_output", static_graph=True, accumulate_grad_batches=1))
+    assert (outcome.attempt.verdict, outcome.bug, outcome.surprise) == ("crash", "static-graph-unused-output", "")
 
 
 def test_its_unused_layer_is_predicted_and_cured(prover):

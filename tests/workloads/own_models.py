@@ -150,3 +150,28 @@ class Shaped(nn.Module):
 def shaped():
     """The search's model: a route through blocks, each of which it may take several times or never."""
     return Shaped(**json.loads(os.environ["SHAPE"])), pairs(64), mse
+
+
+def with_an_unused_output():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Linear(8, 2), nn.Linear(8, 2)
+
+        def forward(self, x):
+            return {"used": self.used(x), "unused": [self.unused(x)]}
+
+    return TwoHeads(), pairs(), lambda model, batch: F.mse_loss(model(batch[0])["used"], batch[1])
+
+
+def with_sparse_adam():
+    model = nn.Embedding(8, 2, sparse=True)
+    batches = [(torch.randint(8, (4,)), y) for _, y in pairs()]
+    return model, batches, mse, torch.optim.SparseAdam(model.parameters())
+
+
+def with_a_scheduler():
+    model = around(nn.Identity())
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    return model, pairs(), mse, optimizer

@@ -15,8 +15,8 @@ BUG = Bug(
     cause="On several processes, a prepared loader shuffles with a generator of its own. save_state keeps neither "
     "that nor the loader's count of epochs, also with use_stateful_dataloader. accelerate does not document this.",
     trigger="A shuffled loader from accelerator.prepare, and load_state after the first epoch.",
-    advice="Use DataLoaderConfiguration(use_seedable_sampler=True), and call loader.set_epoch(epoch) before each "
-    "epoch.",
+    advice="Use DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0), and call loader.set_epoch(epoch) "
+    "before each epoch.",
     links=(
         "https://github.com/huggingface/accelerate/issues/2016",
         "https://github.com/huggingface/accelerate/pull/4012",

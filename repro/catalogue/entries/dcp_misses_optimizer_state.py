@@ -5,8 +5,7 @@ from ..entry import Affected, Bug, Onset, Subject
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    has_state = not traits.sparse  # such a model is stepped without momentum
-    return cell.saving is Saving.DCP and traits.leaves_parameters_unused and has_state
+    return cell.saving is Saving.DCP and traits.optimizer_state_is_partial
 
 
 BUG = Bug(

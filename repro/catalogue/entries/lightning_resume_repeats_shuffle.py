@@ -17,8 +17,8 @@ BUG = Bug(
     cause="Lightning starts the loader before it calls set_epoch. Workers read ahead, so the sampler has drawn its "
     "order for epoch 0 by then. Lightning does not document this.",
     trigger="A resume in the Trainer, with a shuffled loader that has workers.",
-    advice="Build the DistributedSampler in train_dataloader, and call its set_epoch(self.trainer.current_epoch) "
-    "there.",
+    advice="Build the DistributedSampler in train_dataloader, and call its "
+    "set_epoch(self.trainer.fit_loop.epoch_progress.current.processed) there: current_epoch is still the one before.",
     links=("https://github.com/Lightning-AI/pytorch-lightning/issues/21938",),
     affected=(
         Affected("lightning", ">=2.2"),

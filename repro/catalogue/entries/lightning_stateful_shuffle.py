@@ -16,8 +16,11 @@ BUG = Bug(
     topic=Subject.RESUME,
     cause="They do not know torchdata's RandomSampler, so they wrap it to share it out, and the wrapper hides its "
     "state from the loader. The place in the epoch is restored, in another order. Lightning does not document this.",
-    trigger="StatefulDataLoader(shuffle=True) on several ranks, with the sampler that Lightning or Fabric adds.",
-    advice="Give the loader torchdata's StatefulDistributedSampler yourself, in place of shuffle=True.",
+    trigger="StatefulDataLoader(shuffle=True) under a distributed strategy, with the sampler that Lightning or Fabric "
+    "adds.",
+    advice="Give the loader torchdata's StatefulDistributedSampler yourself, in place of shuffle=True. With workers "
+    "in the Trainer, also call its set_epoch(self.trainer.fit_loop.epoch_progress.current.processed) in "
+    "train_dataloader.",
     affected=(
         Affected("lightning", ">=2.2"),
         Affected("pytorch-lightning", ">=2.2"),

@@ -13,7 +13,8 @@ BUG = Bug(
     symptom=Verdict.MISMATCH,
     topic=Subject.PIPELINES,
     cause="Under static_graph, DDP learns from its first backward which gradients to wait for. In a pipeline that is "
-    "the one which infers the shapes, and it fills no .grad. torch does not document this.",
+    "the one which infers the shapes, and it fills no .grad. Where the shapes are given, it is one under no_sync, "
+    "which is the crash of static-graph-accumulation. torch does not document this.",
     trigger="A pipeline whose stages are in DistributedDataParallel(static_graph=True).",
     advice="Leave static_graph off. For unused layers, use find_unused_parameters=True.",
     affected=(Affected("torch", ">=2.7"),),

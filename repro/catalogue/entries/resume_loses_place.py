@@ -28,8 +28,8 @@ BUG = Bug(
         ),
         (
             "accelerate",
-            "Use DataLoaderConfiguration(use_seedable_sampler=True), and call loader.set_epoch(epoch) before "
-            "each epoch. Within an epoch, go on with accelerator.skip_first_batches.",
+            "Use DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0), and call loader.set_epoch(epoch) "
+            "before each epoch. Within an epoch, go on with accelerator.skip_first_batches.",
         ),
         (
             "deepspeed",

@@ -17,7 +17,8 @@ BUG = Bug(
     "torch does not document this.",
     trigger="An embedding with sparse=True that a backward does not reach, with find_unused_parameters or "
     "static_graph.",
-    advice="Look up at least one row in every step, as in loss + 0 * table(ids[:1]).sum(), or use sparse=False.",
+    advice="Look up at least one row in every forward, as in output + 0 * self.table(ids[:1]).sum(), or use "
+    "sparse=False.",
     affected=(Affected("torch", ">=1.11"),),
     onset=Onset.FIRST_BACKWARD,
     signatures=(r"Expected sparse gradient to be defined",),

@@ -14,7 +14,7 @@ BUG = Bug(
     topic=Subject.DDP,
     cause="In the first step DDP sends a backward through every output, so it learns to wait for the parameters "
     "behind an unused one. Later steps never reach them, which it takes for a graph that has changed. Its docs say "
-    "that static_graph supports parameters which do not take part in the loss.",
+    "that static_graph supports unused parameters, and name no such limit.",
     trigger="static_graph=True, and a forward that also returns a value, such as the logits of a second head, that no "
     "loss uses.",
     advice="Detach that output before you return it, or use find_unused_parameters=True in place of static_graph.",

@@ -16,8 +16,8 @@ BUG = Bug(
     "of DDP do not run. DDP documents that it does not work with autograd.grad; the schedules do not say that they "
     "use it.",
     trigger="ScheduleInterleavedZeroBubble or ScheduleZBVZeroBubble, with stages in DistributedDataParallel.",
-    advice="Use a schedule that does not split the backward, such as Schedule1F1B, or shard each stage as one unit of "
-    "fully_shard.",
+    advice="Shard each stage as one unit of fully_shard, or use a schedule that does not split the backward, such as "
+    "Schedule1F1B with one stage a rank.",
     links=("https://github.com/pytorch/pytorch/issues/144530",),
     affected=(Affected("torch", ">=2.7"),),
     or_else=(Verdict.CRASH,),

@@ -16,7 +16,8 @@ BUG = Bug(
     "input needs none, so they find no weights, and that stage never trains. torch does not document this.",
     trigger="ScheduleInterleavedZeroBubble or ScheduleZBVZeroBubble, and a first stage that is frozen whole, as in "
     "fine-tuning.",
-    advice="Call requires_grad_() on the frozen stage's output, or use ScheduleInterleaved1F1B.",
+    advice="Call requires_grad_() on the frozen stage's output, or use ScheduleInterleaved1F1B, whose stages go round "
+    "the ranks and not in a V.",
     affected=(Affected("torch", ">=2.12"),),
     or_else=(Verdict.CRASH,),
     also_raises=(r"has gradients None and is expecting to send gradients",),  # in torch 2.12

@@ -8,7 +8,7 @@ import importlib.util
 import itertools
 import os
 import sys
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -65,6 +65,14 @@ def _turn_dropout_off(model: Any) -> None:
                     setattr(holder, name, 0.0)
 
 
+def _tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 class _OwnOptimizer:
     """The factory builds it before the model is moved or sharded, and before anything records its steps."""
 
@@ -84,6 +92,7 @@ class _OwnOptimizer:
         for group, names in zip(optimizer.param_groups, self._names):
             groups.append({**group, "params": [parameters[name] for name in names]})
         state = optimizer.state_dict()
+        vars(optimizer).pop("step", None)  # a scheduler's wrapper, which would go round the recorder
         torch.optim.Optimizer.__init__(optimizer, groups, optimizer.defaults)
         optimizer.load_state_dict(state)
         return optimizer
@@ -107,10 +116,24 @@ class OwnWorkload(Workload):
         if not self.batches:
             raise WorkloadError("the factory gave no batches. Give at least two different ones.")
         self._loss = functools.partial(loss)  # not a submodule, if it happens to be a module
+        self._outputs: list[Any] = []
+        if not isinstance(model, torch.jit.ScriptModule):  # it takes no hooks
+            model.register_forward_hook(self._keep_outputs)
         _turn_dropout_off(model)
         self._optimizer = None if optimizer is None else _OwnOptimizer(optimizer, model)
 
+    def _keep_outputs(self, model: Any, inputs: Any, outputs: Any) -> None:
+        self._outputs.append(outputs)
+
+    def forward(self, index: Any, phase: int = 0, only: int | None = None) -> tuple[Any, ...]:
+        """With the model's own outputs, which DDP would see in the user's script. It minds those that no loss uses."""
+        returned = list(super().forward(index, phase, only))
+        returned += _tensors_in(self._outputs)
+        self._outputs.clear()
+        return tuple(tensor for tensor in returned if tensor.requires_grad)
+
     def losses(self, batch: Any, phase: int) -> tuple[Any, ...]:
+        self._outputs.clear()
         loss = self._loss(self.model, batch)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"

@@ -11,7 +11,7 @@ import torch
 from ...core.cell import Checkpointing, Precision, Traits
 from ...fixes.shared.engine import accumulator_of
 from .graph_workload import Chain
-from .workload import Workload, autocast
+from .workload import Workload, autocast, parameters_of
 
 SURVEYED_RANKS = 2
 
@@ -105,7 +105,7 @@ def _returns_an_unused_output(workload: Workload) -> bool:
     trainable = [parameter for parameter in workload.parameters() if parameter.requires_grad]
     for some in (outputs[: workload.losses_per_phase], outputs) if outputs[workload.losses_per_phase :] else ():
         gradients = torch.autograd.grad(
-            sum(each.sum() for each in some), trainable, retain_graph=True, allow_unused=True
+            sum(each.abs().sum() for each in some), trainable, retain_graph=True, allow_unused=True
         )
         counts.append(sum(gradient is not None for gradient in gradients))
     return len(set(counts)) > 1
@@ -121,6 +121,13 @@ def _input_gradient_is_refused(chain: Chain) -> bool:
     return False
 
 
+def _optimizer_state_is_partial(workload: Workload) -> bool:
+    """After the backwards so far: whether a step gives a state to some of its trainable parameters, and not to all."""
+    optimizer = workload.optimizers()[0]
+    optimizer.step()
+    return len({bool(optimizer.state.get(each)) for each in parameters_of(optimizer) if each.requires_grad}) > 1
+
+
 def survey(workload: Workload) -> Traits:
     backwards = workload.phases * workload.losses_per_phase
     by_rank: list[set[frozenset[str]]] = [set() for _ in range(SURVEYED_RANKS)]
@@ -128,6 +135,7 @@ def survey(workload: Workload) -> Traits:
     for number, arrivals in enumerate(every):
         by_rank[number // backwards % SURVEYED_RANKS].add(frozenset(arrivals))
     reached = set().union(*by_rank)
+    partial_state = _optimizer_state_is_partial(workload)
     sparse, unused_output = _of_sparse_layers(workload), _returns_an_unused_output(workload)
     trainable = sum(parameter.requires_grad for parameter in workload.parameters())
     with workload.phase(workload.optimizers(), 0):
@@ -152,6 +160,7 @@ def survey(workload: Workload) -> Traits:
         runs_a_layer_in_vain=any(id(parameter) in forwards[0] for parameter in never_reached),
         ties_weights=sum(len(list(layer.parameters(recurse=False))) for layer in workload.modules())
         > len(list(workload.parameters())),
+        optimizer_state_is_partial=partial_state,
         returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
