@@ -33,7 +33,9 @@ def test_an_optimizer_is_proved_through_a_resume(prover, name):
 
 
 def test_ddp_sees_an_output_that_the_loss_does_not_use(prover):
-    outcome = prover.prove(own("with_an_unused_output", static_graph=True, accumulate_grad_batches=1))
+    outcome = prover.prove(
+        own("with_an_unused_output", framework="torch", static_graph=True, accumulate_grad_batches=1)
+    )
     assert (outcome.attempt.verdict, outcome.bug, outcome.surprise) == ("crash", "static-graph-unused-output", "")
 
 

@@ -1,10 +1,11 @@
-from ...core.cell import Cell, Traits
+from ...core.cell import Cell, Framework, Traits
 from ...core.outcome import Environment, Verdict
 from ..entry import Affected, Bug, Onset, Subject
 
 
 def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
-    return cell.uses_reducer and cell.static_graph and traits.returns_an_unused_output
+    sees_it = cell.framework is not Framework.LIGHTNING  # there DDP wraps training_step, which returns the loss alone
+    return cell.uses_reducer and cell.static_graph and sees_it and traits.returns_an_unused_output
 
 
 BUG = Bug(
