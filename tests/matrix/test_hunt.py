@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import itertools
 import json
+from collections import Counter
 
 import pytest
 
@@ -53,6 +54,11 @@ def test_a_hunt_with_no_filter_draws_every_value_and_every_kind_of_step():
     seen = {feature for cell in drawn(0, 1500) for feature in ingredients(cell)}
     wanted = {(name, value) for name, axis in AXES.items() for value in axis.values if value != getattr(PLAINEST, name)}
     assert (wanted | {("step", kind) for kind in KINDS}) - seen == {("workload", "graph")}
+
+
+def test_the_values_of_a_filter_are_drawn_about_equally():
+    counts = Counter(cell.pipeline for cell in drawn(0, 150, "pipeline=gpipe,1f1b,zbv"))
+    assert (len(counts), min(counts.values()) > 35) == (3, True), counts
 
 
 def test_a_small_space_is_drawn_whole_and_then_ends():

@@ -100,6 +100,8 @@ class Draws:
 
     def _any_value(self, name: str, chance: float | None = None) -> Any:
         plainest, *others = self._values[name]
+        if plainest != getattr(PLAINEST, name):  # --only has ruled it out, so no value is the usual one
+            return self._random.choice(self._values[name])
         leaves = others and self._random.random() < (chance or _CHANCE.get(name, _USUAL_CHANCE))
         return self._random.choice(others) if leaves else plainest
 
