@@ -8,8 +8,9 @@ def _strikes(cell: Cell, traits: Traits, stack: Environment) -> bool:
         return False
     if traits.graph_changes:  # a window of several micro-batches uses every branch
         return cell.accumulate_grad_batches == 1
-    # A unit that never runs is left alone.
-    return traits.runs_a_layer_in_vain or (traits.leaves_parameters_unused and cell.sharded_units is ShardedUnits.MODEL)
+    # A unit that never runs is left alone, except that a pipeline reduces every unit at the end of its step.
+    reduces_all = cell.sharded_units is ShardedUnits.MODEL or cell.is_a_pipeline
+    return traits.runs_a_layer_in_vain or (traits.leaves_parameters_unused and reduces_all)
 
 
 BUG = Bug(
