@@ -113,7 +113,7 @@ class ResumeExperiment(CellExperiment):
             attempt = self._against_the_replay(ranks, folder)
         if self._resumed:
             attempt = resumed.with_samples(attempt, ranks, unbroken, cell)
-        return self._with_evidence(attempt, ranks if not self._resumed else unbroken)
+        return self._with_evidence(attempt, unbroken)
 
     def read(self, folder: Path, rank: int) -> Trace:
         return read_history(folder, self._cell, rank, self._resumed)
@@ -158,7 +158,7 @@ def _evidence(rank: ObservedRank) -> dict[str, object]:
     for backwards in rank.backwards:
         collectives.append([backward.collectives for backward in backwards])
     switches = {name: wrapping.switches.get(name, False) for name, axis in AXES.items() if isinstance(axis, Switch)}
-    return {
+    evidence: dict[str, object] = {
         "dtypes": list(rank.dtypes),
         "world_size": wrapping.world_size,
         **switches,
@@ -170,10 +170,9 @@ def _evidence(rank: ObservedRank) -> dict[str, object]:
         "checkpointing": rank.checkpointing,
         "loss_scale": rank.loss_scale,
         "collectives": collectives,
-        **({"schedule": rank.schedule} if rank.schedule else {}),
-        **(
-            {"loader": rank.loader, "workers": rank.workers, "samples": list(map(list, rank.samples))}
-            if rank.loader
-            else {}
-        ),
     }
+    if rank.schedule:
+        evidence["schedule"] = rank.schedule
+    if rank.loader:
+        evidence |= {"loader": rank.loader, "workers": rank.workers, "samples": list(map(list, rank.samples))}
+    return evidence

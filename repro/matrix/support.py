@@ -25,7 +25,7 @@ from .training.graph_source import AS_GRAPHS, graph_of
 
 _OF_DDP = ("optimizer", "comm_hook", "uneven_inputs", "compile")
 _OF_SHARDING = ("sharded_units", "reduce_scatter_unused_params")
-OF_A_RESUME = ("saving", "loader", "shuffle", "workers")
+_OF_A_RESUME = ("saving", "loader", "shuffle", "workers")
 _NOT_IN_A_PIPELINE = (
     "optimization",
     "optimizer",
@@ -65,10 +65,9 @@ def stack_lacks(cell: Cell, environment: Environment) -> str:
             return f"{name}={spell(value)} needs torch {needed} or later, and this is {environment.torch}"
     if cell.strategy is not Strategy.DDP and not environment.on_gpu and release(environment.torch) < (2, 8):
         return f"strategy={cell.strategy} on CPU needs torch 2.8 or later, and this is {environment.torch}"
+    # Before, a rank of a V sends to itself, which gloo cannot.
     if cell.pipeline is Pipeline.ZBV and not environment.on_gpu and release(environment.torch) < (2, 12):
-        return (
-            f"pipeline=zbv on CPU needs torch 2.12 or later, and this is {environment.torch}"  # a rank sends to itself
-        )
+        return f"pipeline=zbv on CPU needs torch 2.12 or later, and this is {environment.torch}"
     return contradiction(cell) or _driver_lacks(cell) or driver(cell.framework).unsupported(cell, environment)
 
 
@@ -86,7 +85,7 @@ def foreign_axes(cell: Cell) -> dict[str, str]:
     if cell.is_a_pipeline:
         foreign |= dict.fromkeys(_NOT_IN_A_PIPELINE, "is not crossed with pipelines")
     if not cell.resumes:
-        foreign |= dict.fromkeys(OF_A_RESUME, "is a setting of a cell that resumes, and resume is none")
+        foreign |= dict.fromkeys(_OF_A_RESUME, "is a setting of a cell that resumes, and resume is none")
     return foreign
 
 
@@ -168,7 +167,7 @@ def workload_lacks(cell: Cell, traits: Traits, environment: Environment) -> str:
     if traits.sparse and cell.comm_hook is CommHook.POWER_SGD:
         return "PowerSGD cannot compress a sparse gradient"
     if cell.resumes and (traits.backwards > 1 or traits.graph_changes or traits.differs_by_rank):
-        return f"a resume needs one backward a batch, always through the same layers, and {cell.workload} has not"
+        return f"{cell.workload} has several backwards or chooses its layers by the batch, which a resume cannot take"
     if traits.sparse and cell.framework is Framework.HF_TRAINER:
         return "the HF Trainer takes the norm of every gradient, which torch cannot do for a sparse one"
     if traits.backwards > 1 and cell.optimization is Optimization.AUTOMATIC:

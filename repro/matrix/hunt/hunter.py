@@ -31,11 +31,8 @@ _ENOUGH_OF_A_KNOWN_BUG = 10
 def _symptom(attempt: Attempt) -> str:
     if attempt.verdict is Verdict.MISMATCH:
         difference = parity.first_difference(attempt.measures)
-        wrong = (
-            "other samples"
-            if difference and difference.comparison is Comparison.SAMPLES
-            else "wrong gradients or weights"
-        )
+        in_the_samples = difference is not None and difference.comparison is Comparison.SAMPLES
+        wrong = "other samples" if in_the_samples else "wrong gradients or weights"
         return wrong + " after a resume" * attempt.reason.startswith(AFTER_THE_RESUME)
     if not attempt.failures or attempt.verdict is Verdict.INCONCLUSIVE:
         return _DETAILS.sub("_", attempt.reason)[:_SYMPTOM_LENGTH]
@@ -130,11 +127,11 @@ class Hunter:
         for family in self._quarry.families:
             if _alike(family, seen) and (family.bug or contains(seen.cell, family.cell)):
                 return "families", family
-        cell = shrink(
-            seen.cell,
-            lambda cell: self._may_fail_like(seen, cell) and self._fails_like(seen, self._observe(cell, fixed)),
-        )
-        smallest = self._observe(cell, fixed)
+
+        def still_fails(cell: Cell) -> bool:
+            return self._may_fail_like(seen, cell) and self._fails_like(seen, self._observe(cell, fixed))
+
+        smallest = self._observe(shrink(seen.cell, still_fails), fixed)
         for family in self._quarry.families:
             if _alike(family, smallest) and family.cell == smallest.cell:
                 return "families", family

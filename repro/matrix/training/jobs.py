@@ -86,7 +86,7 @@ def train_cell(
     if resumed:  # other weights and other luck, so that only a load can give it the right ones
         seed(1, seat().device)
         for parameter in workload.parameters():
-            parameter.data.add_(_OTHER_WEIGHTS)
+            parameter.data.add_(_OTHER_WEIGHTS if parameter.is_floating_point() else 1)
     if cell.buckets is Buckets.MANY and drivers.release(torch.__version__) < (2, 4):
         # Before torch 2.4, bucket_cap_mb does not cap the first bucket, which would hold a small model whole.
         torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 
-from ...core.cell import Checkpointing, Precision, Traits
-from ...fixes.shared.engine import accumulator_of
+from ...core.cell import Checkpointing, Traits
 from .graph_workload import Chain
-from .workload import Workload, autocast, parameters_of
+from .survey_sparse import sparse_traits
+from .workload import Workload, parameters_of
 
 SURVEYED_RANKS = 2
 
@@ -55,60 +54,25 @@ def _uses(workload: Workload) -> list[Counter[int]]:
     return uses
 
 
-def _gradients(workload: Workload, precision: Precision) -> list[Any]:
-    """Those of the first batch, dense."""
-    workload.zero_grad(set_to_none=True)
-    with autocast(precision, str(next(workload.parameters()).device)):
-        loss = workload(0)[0]
-    loss.backward()
-    return [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in workload.parameters() if p.grad is not None]
-
-
-def _shares_a_sparse_gradient(workload: Workload, precision: Precision) -> bool:
-    """Whether halving each sparse gradient as it arrives, in place as DDP does, changes anything else."""
-    wanted = _gradients(workload, precision)
-    reached = [parameter for parameter in workload.parameters() if parameter.grad is not None]
-    accumulators, hooks = [], []  # a hook lives only as long as its node
-    for parameter, gradient in zip(reached, wanted):
-        if parameter.grad.is_sparse:
-            gradient.div_(2)
-            accumulators.append(accumulator_of(parameter))
-            hooks.append(accumulators[-1].register_hook(lambda *_, parameter=parameter: _halve(parameter)))
-    seen = _gradients(workload, precision)
-    for hook in hooks:
-        hook.remove()
-    return not all(map(torch.allclose, seen, wanted))
-
-
-def _halve(parameter: Any) -> None:
-    parameter.grad.div_(2)
-
-
-def _of_sparse_layers(workload: Workload) -> dict[str, bool]:
-    """After a backward. DDP expects a sparse gradient of each embedding that has ``sparse=True``."""
-    layers = [layer for layer in workload.modules() if isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag))]
-    gradients = [layer.weight.grad for layer in layers if layer.sparse and layer.weight.requires_grad]
-    traits = {
-        "sparse": bool(gradients) or any(p.grad is not None and p.grad.is_sparse for p in workload.parameters()),
-        "sparse_layer_gets_no_gradient": any(gradient is None for gradient in gradients),
-        "sparse_layer_gets_dense_gradient": any(each is not None and not each.is_sparse for each in gradients),
-    }
-    if traits["sparse"] and next(workload.parameters()).device.type == "cpu":  # only gloo reduces them
-        traits["shares_a_sparse_gradient"] = _shares_a_sparse_gradient(workload, Precision.FP32)
-        with contextlib.suppress(RuntimeError):  # a user's model need not run in bf16
-            traits["shares_a_sparse_gradient_under_autocast"] = _shares_a_sparse_gradient(workload, Precision.BF16)
-    return traits
+def _leaves_behind(tensors: Sequence[Any]) -> set[int]:
+    """The ids of the parameters that a backward from these would reach."""
+    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _returns_an_unused_output(workload: Workload) -> bool:
-    outputs, counts = workload(0), []
-    trainable = [parameter for parameter in workload.parameters() if parameter.requires_grad]
-    for some in (outputs[: workload.losses_per_phase], outputs) if outputs[workload.losses_per_phase :] else ():
-        gradients = torch.autograd.grad(
-            sum(each.abs().sum() for each in some), trainable, retain_graph=True, allow_unused=True
-        )
-        counts.append(sum(gradient is not None for gradient in gradients))
-    return len(set(counts)) > 1
+    outputs = workload(0)
+    return _leaves_behind(outputs) > _leaves_behind(outputs[: workload.losses_per_phase])
+
+
+def _ties_weights(workload: Workload) -> bool:
+    held = [id(parameter) for layer in workload.modules() for parameter in layer.parameters(recurse=False)]
+    return len(held) > len(set(held))
 
 
 def _input_gradient_is_refused(chain: Chain) -> bool:
@@ -136,7 +100,7 @@ def survey(workload: Workload) -> Traits:
         by_rank[number // backwards % SURVEYED_RANKS].add(frozenset(arrivals))
     reached = set().union(*by_rank)
     partial_state = _optimizer_state_is_partial(workload)
-    sparse, unused_output = _of_sparse_layers(workload), _returns_an_unused_output(workload)
+    sparse, unused_output = sparse_traits(workload), _returns_an_unused_output(workload)
     trainable = sum(parameter.requires_grad for parameter in workload.parameters())
     with workload.phase(workload.optimizers(), 0):
         trainable_at_first = sum(parameter.requires_grad for parameter in workload.parameters())
@@ -158,8 +122,7 @@ def survey(workload: Workload) -> Traits:
         runs_every_layer=min(map(len, forwards)) == len(list(workload.parameters())),
         gradients_come_in_order=list(every[0]) == [name for name, _ in workload.named_parameters() if name in every[0]],
         runs_a_layer_in_vain=any(id(parameter) in forwards[0] for parameter in never_reached),
-        ties_weights=sum(len(list(layer.parameters(recurse=False))) for layer in workload.modules())
-        > len(list(workload.parameters())),
+        ties_weights=_ties_weights(workload),
         optimizer_state_is_partial=partial_state,
         returns_an_unused_output=unused_output,
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
