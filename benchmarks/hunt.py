@@ -29,7 +29,7 @@ def processor_seconds(root: psutil.Process) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", default="5")
-    raw_ddp = ["--only", "framework=torch", "strategy=ddp", "compile=none"]
+    raw_ddp = ["--only", "framework=torch", "strategy=ddp", "compile=none", "pipeline=none", "resume=none"]
     with tempfile.TemporaryDirectory() as folder:
         path, used = Path(folder, "hunt.json"), 0.0
         options = ["--minutes", parser.parse_args().minutes, "--backend", "gloo", "--json", path, *raw_ddp]

@@ -451,5 +451,7 @@ class Traits:
     optimizer_state_is_partial: bool = False  # it has some, but none for a parameter that it should train
     can_checkpoint: bool = True
     checkpoints_a_parameter_twice: bool = False
-    checkpoints_the_way_to_its_input: bool = False  # measured for the blocks of a pipeline alone
     takes_loss_kwargs: bool = False  # so that the HF Trainer expects a loss that is divided by its count
+    # These two are measured only in a block of a pipeline.
+    checkpoints_the_way_to_its_input: bool = False
+    calls_a_layer_around_another: bool = False

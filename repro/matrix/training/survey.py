@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import Any, Sequence
 
@@ -75,14 +76,33 @@ def _ties_weights(workload: Workload) -> bool:
     return len(held) > len(set(held))
 
 
-def _input_gradient_is_refused(chain: Chain) -> bool:
-    """By a reentrant checkpoint on the way, if the chain has any."""
-    x, ids, _ = chain.batch(0)
-    try:
-        torch.autograd.grad(next(chain.model.children())(x.requires_grad_(), ids).sum(), x)
-    except RuntimeError:
-        return True
+def _weights_take_turns(block: Any, x: Any, ids: Any) -> bool:
+    """Whether each of two layers' weights has a part in the other layer's input, as in ``a(b(a(x)))``."""
+    calls = []  # for each, the layer's own trainable parameters, and those behind its input
+
+    def note(layer: Any, inputs: Any) -> None:
+        calls.append(({id(each) for each in layer.parameters() if each.requires_grad}, _leaves_behind(inputs)))
+
+    hooks = [layer.register_forward_pre_hook(note) for layer in block.children()]
+    block(x, ids)
+    for hook in hooks:
+        hook.remove()
+    for (own, behind), (others, behind_others) in itertools.combinations(calls, 2):
+        if own & behind_others and others & behind and not own & others:
+            return True
     return False
+
+
+def _traits_of_a_block(chain: Chain) -> dict[str, bool]:
+    """It leaves the chain with reentrant checkpoints on."""
+    block, (x, ids, _) = next(chain.model.children()), chain.batch(0)
+    traits = {"calls_a_layer_around_another": _weights_take_turns(block, x, ids)}
+    chain.checkpoint(Checkpointing.REENTRANT)
+    try:
+        torch.autograd.grad(block(x.requires_grad_(), ids).sum(), x)
+    except RuntimeError:
+        traits["checkpoints_the_way_to_its_input"] = True
+    return traits
 
 
 def _optimizer_state_is_partial(workload: Workload) -> bool:
@@ -109,6 +129,7 @@ def survey(workload: Workload) -> Traits:
         if parameter.requires_grad and not any(name in names for names in reached):
             never_reached.append(parameter)
     forwards, twice = _uses(workload), False
+    of_a_block = _traits_of_a_block(workload) if isinstance(workload, Chain) else {}
     if workload.can_checkpoint:
         workload.checkpoint(Checkpointing.REENTRANT)
         twice = any(count > 1 for arrivals in _arrivals(workload, 1) for count in arrivals.values())
@@ -128,7 +149,7 @@ def survey(workload: Workload) -> Traits:
         uses_a_parameter_twice=any(max(uses.values(), default=0) > 1 for uses in forwards),
         can_checkpoint=workload.can_checkpoint,
         checkpoints_a_parameter_twice=twice,
-        checkpoints_the_way_to_its_input=isinstance(workload, Chain) and _input_gradient_is_refused(workload),
         takes_loss_kwargs=workload.accepts_loss_kwargs,
         **sparse,
+        **of_a_block,
     )
