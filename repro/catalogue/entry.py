@@ -26,10 +26,9 @@ class Onset(IntEnum):
     NEXT_FORWARD = 3
     AT_THE_SAVE = 4  # a crash, before the run is compared with anything
     LATER = 5
-    LAST = 6  # so slight that any other mismatch hides it
-    AT_THE_LOAD = 7
-    IN_THE_SAMPLES = 8  # of a resumed run. Such a bug explains no other mismatch.
-    IN_THE_HOOK = 9  # of a resumed run, which is compared only for as long as the samples are the same
+    AT_THE_LOAD = 6
+    IN_THE_SAMPLES = 7  # of a resumed run. Such a bug explains no other mismatch.
+    IN_THE_HOOK = 8  # of a resumed run, which is compared only for as long as the samples are the same
 
 
 class Subject(Enum):

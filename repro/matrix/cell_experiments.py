@@ -138,7 +138,8 @@ def _rounding_of_its_own(cell: Cell, traits: Traits) -> float:
     """How far honest ranks can be from the replay, where they round in a way that one device cannot repeat."""
     if cell.comm_hook is CommHook.FP16_COMPRESS:
         return parity.COMPRESSED_BOUND
-    return parity.REUSED_UNIT_BOUND if cell.gathers_in_bf16 and traits.uses_a_parameter_twice else 0.0
+    sums_otherwise = traits.uses_a_parameter_twice or cell.pipeline.splits_the_backward
+    return parity.REUSED_UNIT_BOUND if cell.gathers_in_bf16 and sums_otherwise else 0.0
 
 
 def _as_if_the_last_went_on(ranks: Sequence[Trace], observed: Observed) -> list[Trace]:

@@ -20,7 +20,7 @@ BUG = Bug(
     "load it.",
     affected=(Affected("torch", ">=1.13"),),
     onset=Onset.IN_THE_HOOK,
-    example="framework=lightning comm_hook=power_sgd resume=mid_epoch",
+    example="framework=lightning comm_hook=power_sgd resume=epoch_end",
     strikes=_strikes,
     no_diff="the frameworks do not know a hook's state, so the script must save it",
 )
