@@ -159,11 +159,18 @@ class Graph:
             return "names a step that has no value"
         if kind.borrows and not (step.numbers[1] and self.step(step.numbers[1]).kind in _LENDERS[step.kind]):
             return f"must name a step of these kinds second: {', '.join(_LENDERS[step.kind])}"
+        if self.step(self.layer_of(number)).kind == "norm" and self._has_equal_columns(step.numbers[0]):
+            return "normalises equal numbers, which leaves nothing but rounding"
         if kind.in_place and not (step.numbers[0] == number - 1 and self._may_be_overwritten(number - 1)):
             return "can only change the step just before it, which must be a layer, a sum, a product or a view of one"
         if kind.in_place and step.numbers[1:] and step.numbers[1] >= self._base_of(number - 1):
             return "adds a value to itself"
         return ""
+
+    def _has_equal_columns(self, value: int) -> bool:
+        if not value or "{layer}" in KINDS[self.step(value).kind].forward:
+            return False
+        return self.step(value).kind == "expand" or all(map(self._has_equal_columns, self.step(value).inputs))
 
     def _base_of(self, value: int) -> int:
         return self._base_of(value - 1) if value and self.step(value) == Step("view", (value - 1,)) else value

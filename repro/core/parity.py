@@ -28,8 +28,8 @@ LARGE_BATCH_BOUND = {Precision.FP32: 2e-5, Precision.BF16: 5e-2, Precision.FP16:
 # A hook that sends gradients as fp16 rounds each by up to 5e-4, at each of several sums.
 COMPRESSED_BOUND = 5e-3
 # FSDP2 adds up the bf16 gradients of a layer that runs twice in fp32, where one device rounds their sum by up to 4e-3.
-# In torch 2.16 it does so for a tied weight too. A zero-bubble schedule does the opposite: it adds up some micro-batches
-# in bf16, where one device does so in fp32.
+# In torch 2.16 it does so for a tied weight too. A zero-bubble schedule does the opposite: it adds up some
+# micro-batches in bf16, where one device does so in fp32.
 REUSED_UNIT_BOUND = 1e-2
 
 # A gradient that is truly zero (BERT's key bias) is all rounding, so its error is taken against this

@@ -43,6 +43,7 @@ def test_a_name_is_read_as_people_type_it(typed):
         ("graph.tanh0.tied1_1", "must name a step of these kinds"),
         ("graph.linear0.tanh1.imul2", "can only change the step just before"),
         ("graph.frozen0.tanh1", "no layer that trains"),
+        ("graph.linear0.expand1.tanh2.norm3", "nothing but rounding"),
         ("graph.", "step of a graph"),
         ("graph.linear0.print(1)", "step of a graph"),
         ("graph" + ".linear0" * 41, "at most 40 steps"),

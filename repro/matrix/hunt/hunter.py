@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ...catalogue import Bug
 from ...catalogue import prediction as catalogue
 from ...core import parity
 from ...core.cell import Cell
@@ -24,8 +23,9 @@ from .shrinking import contains, shrink
 # What varies between two runs into one error: numbers, addresses, and the names that it quotes.
 _DETAILS = re.compile(r"0x[0-9a-f]+|\d+|'[^']*'")
 _SYMPTOM_LENGTH = 80
-# Once a known bug has shown in so many cells, only one in so many of its cells still runs without the fix.
-_ENOUGH_OF_A_KNOWN_BUG = 10
+# Once a known bug has shown in so many cells, few of its cells still run without the fix. Those few would tell if its
+# entry claimed too much.
+_ENOUGH_OF_A_KNOWN_BUG, _STILL_ONE_IN = 3, 10
 
 
 def _symptom(attempt: Attempt) -> str:
@@ -94,7 +94,7 @@ class Hunter:
 
     def _fixes(self, cell: Cell) -> tuple[str, ...]:
         """Those that leave no known bug in the cell. Empty if it has none, or one that they cannot cure."""
-        bug, environment = self._prover.predict(cell).bug, self._prover.launcher.environment
+        bug, environment = self._predicted(cell), self._prover.launcher.environment
         return catalogue.cure(bug, cell, self._prover.traits(cell), environment) if bug else ()
 
     def _predict_with_fixes(self, cell: Cell) -> Prediction:
@@ -105,7 +105,7 @@ class Hunter:
 
     def _try(self, place: int, cell: Cell) -> None:
         fixes, found = self._fixes(cell), []
-        if not (fixes and place % _ENOUGH_OF_A_KNOWN_BUG and self._has_shown_often(self._prover.predict(cell).bug)):
+        if not (fixes and place % _STILL_ONE_IN and self._has_shown_often(self._predicted(cell))):
             found.append(self._sort(self._observe(cell, fixed=False), fixed=False))
         if fixes:
             found.append(self._sort(self._observe(cell, fixed=True), fixed=True))
@@ -120,16 +120,20 @@ class Hunter:
     def _sort(self, seen: Family, fixed: bool) -> tuple[str | None, Family]:
         """The list of the quarry that a result belongs in, and its family there."""
         if seen.verdict is Verdict.MATCH:
-            bug = None if fixed else self._prover.predict(seen.cell).bug
+            bug = None if fixed else self._predicted(seen.cell)
             return "spared" if bug else None, dataclasses.replace(seen, bug=bug)
         if seen.verdict is Verdict.INCONCLUSIVE:
             return "inconclusive", seen
         for family in self._quarry.families:
             if _alike(family, seen) and (family.bug or contains(seen.cell, family.cell)):
                 return "families", family
+        if seen.bug:  # the catalogue knows its trigger, so only the end of the shrinking has to run
+            smallest = self._observe(shrink(seen.cell, lambda cell: self._predicted(cell) == seen.bug), fixed=False)
+            return "families", smallest if self._fails_like(seen, smallest) else seen
 
         def still_fails(cell: Cell) -> bool:
-            return self._may_fail_like(seen, cell) and self._fails_like(seen, self._observe(cell, fixed))
+            supported = self._prover.predict(cell).verdict is not Verdict.UNSUPPORTED
+            return supported and self._fails_like(seen, self._observe(cell, fixed))
 
         smallest = self._observe(shrink(seen.cell, still_fails), fixed)
         for family in self._quarry.families:
@@ -142,14 +146,8 @@ class Hunter:
     def _fails_like(seen: Family, other: Family) -> bool:
         return other.verdict in (Verdict.MISMATCH, Verdict.CRASH, Verdict.HANG) and _alike(seen, other)
 
-    def _may_fail_like(self, seen: Family, cell: Cell) -> bool:
-        """A cell without a known bug's trigger is not of its family, so it need not run to tell."""
-        if self._prover.predict(cell).verdict is Verdict.UNSUPPORTED:
-            return False
-        return not seen.bug or seen.bug in [bug.id for bug in self._triggered(cell)]
-
-    def _triggered(self, cell: Cell) -> list[Bug]:
-        return catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
+    def _predicted(self, cell: Cell) -> str | None:
+        return self._prover.predict(cell).bug
 
     def _observe(self, cell: Cell, fixed: bool) -> Family:
         """Failures shrink through the same few cells, so a result is remembered."""
@@ -163,7 +161,8 @@ class Hunter:
         attempt = self._prover.attempt(cell, fixes)
         with self._lock:
             self._update(runs=self._quarry.runs + 1)
-        shown = [bug.id for bug in self._triggered(cell) if catalogue.shows(bug, attempt) and not fixes]
+        triggered = catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
+        shown = [bug.id for bug in triggered if catalogue.shows(bug, attempt) and not fixes]
         return Family(cell, attempt.verdict, next(iter(shown), None), 1, attempt.reason, _symptom(attempt), fixes=fixes)
 
 
