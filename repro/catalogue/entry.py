@@ -24,7 +24,7 @@ class Onset(IntEnum):
     FIRST_BACKWARD = 1
     END_OF_FIRST_BACKWARD = 2
     NEXT_FORWARD = 3
-    AT_THE_SAVE = 4  # a crash, before the run is compared with anything
+    HALF_WAY = 4  # a crash or a hang at a save or when a rank joins, before the run is compared with anything
     LATER = 5
     AT_THE_LOAD = 6
     IN_THE_SAMPLES = 7  # of a resumed run. Such a bug explains no other mismatch.

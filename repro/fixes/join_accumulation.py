@@ -22,7 +22,7 @@ from .shared.engine import accumulator_of
 from .shared.join_broadcast import broadcast_from
 from .shared.join_ranks import JoinPoll, require_torch_for_join
 from .shared.patching import Cure, Patches, apply_and_undo
-from .shared.wrappers import comm_hook_of, marking_ready
+from .shared.wrappers import comm_hook_of, marking_ready, trainable_as_it_was_wrapped
 
 _join_windows: weakref.WeakKeyDictionary[Any, _JoinWindow] = weakref.WeakKeyDictionary()  # by reducer
 
@@ -85,7 +85,8 @@ def _count_forward(original: Callable[..., Any], ddp: Any, is_joined_rank: bool)
     """Under Join, every rank comes here once for each forward, whether it trains or not."""
     answer = original(ddp, is_joined_rank)
     if ddp.reducer not in _join_windows:
-        _join_windows[ddp.reducer] = _JoinWindow(ddp)
+        with trainable_as_it_was_wrapped(ddp):
+            _join_windows[ddp.reducer] = _JoinWindow(ddp)
     window = _join_windows[ddp.reducer]
     window.now, window.poll = window.now + 1, JoinPoll(ddp, not is_joined_rank)
     window.will_sync |= not is_joined_rank and ddp.require_backward_grad_sync and torch.is_grad_enabled()

@@ -91,3 +91,8 @@ def test_zeros_for_an_unused_layer_meet_kept_gradients_of_another_dtype(prover):
 
 def test_the_hf_trainer_cannot_express_a_sparse_gradient(prover):
     assert prover.predict(Cell(framework="hf_trainer", workload="sparse_embedding")).verdict is Verdict.UNSUPPORTED
+
+
+def test_the_fixes_for_join_know_a_network_that_is_frozen_in_the_first_forward(prover):
+    gan = Cell(framework="torch", workload="gan_toggle", optimization="manual", find_unused_parameters=True)
+    assert_proved(prover.prove(gan.changed({"uneven_inputs": "join", "accumulate_grad_batches": 2})))

@@ -22,7 +22,7 @@ BUG = Bug(
     or_else=(Verdict.CRASH,),
     signatures=collective_mismatch.BUG.signatures,
     clues=(r"zero_redundancy_optimizer\.py.*in main_hook",),
-    onset=Onset.NEXT_FORWARD,
+    onset=Onset.HALF_WAY,
     fix=join_zero_stale_shard.FIX,
     example="uneven_inputs=join accumulate_grad_batches=2 optimizer=zero",
     strikes=_strikes,

@@ -18,7 +18,7 @@ BUG = Bug(
     advice="Keep the weight in one layer, and let the other use it in the forward, as in F.linear(x, "
     "self.embedding.weight).",
     affected=(Affected("transformers", ">=4.35"),),
-    onset=Onset.AT_THE_SAVE,
+    onset=Onset.HALF_WAY,
     signatures=(r"Some tensors share memory, this will lead to duplicate memory on disk",),
     clues=(r"transformers/trainer",),
     example="framework=hf_trainer resume=epoch_end workload=tied",

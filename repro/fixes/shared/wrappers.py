@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,18 @@ def comm_hook_of(ddp: Any) -> str:
 def has_frozen_parameters(ddp: Any) -> bool:
     """Whether its reducer was built for more parameters than are trainable now."""
     return bool(len(ddp._build_params_for_reducer()[0]) < ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
+@contextlib.contextmanager
+def trainable_as_it_was_wrapped(ddp: Any) -> Iterator[None]:
+    """For the length of the block, thaw the parameters that were frozen since, as a GAN does in turn."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if has_frozen_parameters(ddp) else []
+    with contextlib.ExitStack() as stack:
+        for bucket in buckets:
+            for parameter in bucket.parameters():
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(True)
+        yield
 
 
 def has_a_gradient(parameter: Any) -> bool:
