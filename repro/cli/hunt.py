@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _frameworks(only: Choices) -> list[str]:
     packages: set[str] = set()
-    for name in ("framework", "workload", "loader"):
+    # torchdata only if it is asked for: it would rule out an old torch.
+    for name in ("framework", "workload", *only.keys() & {"loader"}):
         for value in simplest_first(name, only):
             packages.update(support.packages(PLAINEST.changed({name: value})))
     return sorted(packages)

@@ -58,6 +58,8 @@ def stack_lacks(cell: Cell, environment: Environment) -> str:
         return f"a gradient scaler on CPU needs torch 2.3 or later, and this is {environment.torch}"
     if package := missing_package(cell, environment):
         return f"{package} is not installed (pip install {package})"
+    if cell.loader is Loader.STATEFUL and release(environment.torchdata or "") < (0, 10):
+        return f"loader=stateful needs torchdata 0.10 or later, and this is {environment.torchdata}"
     for name, axis in AXES.items():
         value = getattr(cell, name)
         if release(environment.torch) < axis.needs(value):

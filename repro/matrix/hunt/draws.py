@@ -35,6 +35,7 @@ _CANDIDATES = 4
 _KNOWN_BUG_CHANCE = 0.1
 # After so many candidates in a row that cannot run or have run, there are no others.
 _MOST_MISSES = 5000
+# Enough for a draw's candidates, even where most settings cannot run with the workload.
 _TRIES_WITH_ONE_WORKLOAD = 20
 
 _Setting = tuple[str, Any]
@@ -116,12 +117,8 @@ class Draws:
         if cell.strategy is Strategy.HSDP or (cell.is_a_pipeline and self._random.random() < _CHANCE_OF_REPLICAS):
             cell = cell.changed({"world_size": max(self._values["world_size"])})
         if cell.is_a_pipeline:
-            cell = cell.changed(
-                {
-                    "framework": self._values["framework"][0],
-                    "strategy": self._any_value("strategy", _CHANCE_OF_REPLICAS),
-                }
-            )
+            strategy = self._any_value("strategy", _CHANCE_OF_REPLICAS)
+            cell = cell.changed({"framework": self._values["framework"][0], "strategy": strategy})
         elif cell.resumes:
             cell = cell.changed({name: self._any_value(name, _CHANCE_IN_A_RESUME) for name in ("framework", "loader")})
         if cell.framework is not Framework.TORCH:

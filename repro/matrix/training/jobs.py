@@ -31,7 +31,7 @@ from .survey import SURVEYED_RANKS, survey
 from .workload import Workload, map_tensors
 
 _SURVEYED_BATCHES = 8
-_OTHER_WEIGHTS = 0.1
+_OTHER_WEIGHTS = 0.1  # far above any bound, and small enough for the model to stay finite
 
 
 def _build(cell: Cell, folders: Sequence[str], count: int, ranks: int) -> Workload:

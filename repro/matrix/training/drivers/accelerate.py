@@ -44,6 +44,15 @@ def fit_to_the_device() -> None:
         rehearsal.give_accelerate_a_scaler()
 
 
+def _loader_options(cell: Cell) -> dict[str, Any]:
+    """None for a plain loader, as older releases lack the argument."""
+    if cell.loader is not Loader.STATEFUL:
+        return {}
+    from accelerate import DataLoaderConfiguration
+
+    return {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)}
+
+
 def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
     """As its guide to checkpoints teaches. It makes the loader a stateful one itself."""
     from torch.utils.data import DataLoader
@@ -63,7 +72,7 @@ def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
 
 
 def train(workload: Workload, cell: Cell, seat: Seat) -> None:
-    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs, GradScalerKwargs
+    from accelerate import Accelerator, DistributedDataParallelKwargs, GradScalerKwargs
 
     fit_to_the_device()
     automatic = cell.optimization is Optimization.AUTOMATIC
@@ -71,8 +80,8 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
         cpu=seat.device == "cpu",
         mixed_precision={Precision.FP32: "no", Precision.BF16: "bf16", Precision.FP16: "fp16"}[cell.precision],
         gradient_accumulation_steps=cell.accumulate_grad_batches if automatic else 1,
-        dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=cell.loader is Loader.STATEFUL),
         kwargs_handlers=[DistributedDataParallelKwargs(**cell.ddp_options()), GradScalerKwargs(init_scale=LOSS_SCALE)],
+        **_loader_options(cell),
     )
     workload.checkpoint(cell.checkpointing)
     features.compile_losses(workload, cell)

@@ -27,11 +27,8 @@ def imports(environment: Environment) -> tuple[str, ...]:
 
 def _epochs(fabric: Any, model: Any, optimizer: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
     loader = fabric.setup_dataloaders(epochs.loader(cell, shuffle=cell.shuffle))
-    place, file, stateful = (
-        epochs.Place(),
-        epochs.checkpoint_folder(seat) / "state.ckpt",
-        cell.loader is Loader.STATEFUL,
-    )
+    place, file = epochs.Place(), epochs.checkpoint_folder(seat) / "state.ckpt"
+    stateful = cell.loader is Loader.STATEFUL
     state = {"model": model, "optimizer": optimizer, "place": place}
     if stateful:  # Fabric's wrapper passes no method on
         state["loader"] = loader._dataloader
