@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 
 from ..core.cell import Buckets, Cell, Compile, Traits
-from ..core.outcome import Attempt, Comparison, Environment, Failure, Prediction, Verdict
-from ..core.parity import first_difference
+from ..core.outcome import Attempt, Environment, Failure, Prediction, Verdict
+from ..core.parity import differs_in_samples
 from . import Bug, bugs, candidates, find
 from .entry import Onset
 
@@ -49,9 +49,7 @@ def shows(bug: Bug, attempt: Attempt) -> bool:
     if attempt.verdict is Verdict.CRASH:
         error = f"{attempt.failures[0].text}\n{attempt.failures[0].cause}"
         return bug.signed(error) or any(re.search(pattern, error) for pattern in bug.also_raises)
-    difference = first_difference(attempt.measures)
-    in_the_samples = difference is not None and difference.comparison is Comparison.SAMPLES
-    return attempt.verdict in bug.symptoms and in_the_samples == (bug.onset is Onset.IN_THE_SAMPLES)
+    return attempt.verdict in bug.symptoms and differs_in_samples(attempt) == (bug.onset is Onset.IN_THE_SAMPLES)
 
 
 def signed_bug(failure: Failure, expected: Iterable[Bug]) -> str | None:

@@ -225,6 +225,12 @@ def first_difference(measures: Iterable[Measure]) -> Measure | None:
     return min(failed, key=lambda measure: (measure.step, _NEAREST_THE_CAUSE.index(measure.comparison)), default=None)
 
 
+def differs_in_samples(attempt: Attempt) -> bool:
+    """Whether the first thing wrong with a resumed run is the samples that it took."""
+    difference = first_difference(attempt.measures)
+    return difference is not None and difference.comparison is Comparison.SAMPLES
+
+
 def describe(measure: Measure) -> str:
     size = measure.detail or f"relative difference {measure.error:.2g}"
     return f"{_WORDING[measure.comparison]} from optimizer step {measure.step} ({size})"

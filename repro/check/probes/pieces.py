@@ -14,11 +14,12 @@ import torch
 from ...core.events.sharding import StandsFor
 from ...core.trace import Stored
 from ...record import projection
+from ...record.leaves import leaves_behind
 from ...record.strategies import flat
 from .journal import RankJournal
 from .parameters import Member, Parameters
 from .sketch import Sketchbook, flattened, is_coarse
-from .tensors import laid_out_like, leaves_behind, local
+from .tensors import laid_out_like, local
 
 
 class Pieces:

@@ -11,12 +11,12 @@ from typing import Any, Callable
 
 from ...core.events.libraries import DividedTwice, PassedOver
 from ...record import private_names
+from ...record.leaves import leaves_behind
 from ...record.recorder import Patches
 from . import places
 from .imports import after_import
 from .journal import RankJournal
 from .parameters import Parameters
-from .tensors import leaves_behind
 
 _STAGES = "torch.distributed.pipelining.stage"
 

@@ -8,10 +8,11 @@ from typing import Any, Callable
 import torch
 
 from ...core.events.sharding import CrossedStages
+from ...record.leaves import leaves_behind
 from . import places
 from .journal import RankJournal
 from .sketch import sketch, tensors_in
-from .tensors import leaves_behind, local
+from .tensors import local
 
 
 def _write(journal: RankJournal, activation: Any, computed: bool, gradient: Any) -> None:

@@ -1,9 +1,9 @@
-"""Reaches the tensors of a script: those that an optimizer holds, and those at the ends of an autograd graph."""
+"""Reaches the tensors of a script: those that an optimizer holds, their shards, and their hooks."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterable
+from typing import Any, Callable
 
 import torch
 
@@ -41,20 +41,6 @@ def laid_out_like(gradient: Any, weight: Any) -> Any:
     if hasattr(gradient, "placements") and gradient.placements != getattr(weight, "placements", gradient.placements):
         return gradient.redistribute(placements=weight.placements)
     return gradient
-
-
-def leaves_behind(roots: Iterable[Any], kind: Any = torch.nn.Parameter) -> list[Any]:
-    """The parameters that a backward from these tensors would reach, in an order that only the graph decides."""
-    # A pipeline of torch 2.16 may keep only the GradientEdge of an output.
-    nodes, seen, leaves = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots], set(), []
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes.extend(following for following, _ in node.next_functions)
-            if isinstance(getattr(node, "variable", None), kind):
-                leaves.append(node.variable)
-    return leaves
 
 
 def hook_first(tensor: Any, hook: Callable[[Any], Any]) -> Callable[[], None]:

@@ -19,11 +19,12 @@ import torch.distributed as dist
 
 from ...core.events.experiments import MadeUp, TrialEnded, TrialStep
 from ...core.trace import Step
+from ...record.leaves import leaves_behind
 from ...record.recorder import Recorder, scaler_class
 from . import one_process, places
 from .journal import RankJournal
 from .sketch import Sketchbook, tensors_in
-from .tensors import held_by, hook_first, laid_out_like, leaves_behind, local
+from .tensors import held_by, hook_first, laid_out_like, local
 from .updates import clip_limit, patch_clipping
 from .wrapping import watch_the_group
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from ...catalogue import prediction as catalogue
 from ...core import parity
 from ...core.cell import Cell
-from ...core.outcome import Attempt, Comparison, Prediction, Verdict
+from ...core.outcome import Attempt, Prediction, Verdict
 from ..choices import Choices
 from ..prover import Prover
 from ..resumed import AFTER_THE_RESUME
@@ -30,9 +30,7 @@ _ENOUGH_OF_A_KNOWN_BUG, _STILL_ONE_IN = 3, 10
 
 def _symptom(attempt: Attempt) -> str:
     if attempt.verdict is Verdict.MISMATCH:
-        difference = parity.first_difference(attempt.measures)
-        in_the_samples = difference is not None and difference.comparison is Comparison.SAMPLES
-        wrong = "other samples" if in_the_samples else "wrong gradients or weights"
+        wrong = "other samples" if parity.differs_in_samples(attempt) else "wrong gradients or weights"
         return wrong + " after a resume" * attempt.reason.startswith(AFTER_THE_RESUME)
     if not attempt.failures or attempt.verdict is Verdict.INCONCLUSIVE:
         return _DETAILS.sub("_", attempt.reason)[:_SYMPTOM_LENGTH]

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import torch
 
 from ...core.cell import Checkpointing, Traits
+from ...record.leaves import leaves_behind
 from .graph_workload import Chain
 from .survey_sparse import sparse_traits
 from .workload import Workload, parameters_of
@@ -55,20 +56,13 @@ def _uses(workload: Workload) -> list[Counter[int]]:
     return uses
 
 
-def _leaves_behind(tensors: Sequence[Any]) -> set[int]:
-    """The ids of the parameters that a backward from these would reach."""
-    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+def _ids_behind(tensors: Sequence[Any]) -> set[int]:
+    return set(map(id, leaves_behind(tensors, torch.Tensor)))
 
 
 def _returns_an_unused_output(workload: Workload) -> bool:
     outputs = workload(0)
-    return _leaves_behind(outputs) > _leaves_behind(outputs[: workload.losses_per_phase])
+    return _ids_behind(outputs) > _ids_behind(outputs[: workload.losses_per_phase])
 
 
 def _ties_weights(workload: Workload) -> bool:
@@ -81,7 +75,7 @@ def _weights_take_turns(block: Any, x: Any, ids: Any) -> bool:
     calls = []  # for each, the layer's own trainable parameters, and those behind its input
 
     def note(layer: Any, inputs: Any) -> None:
-        calls.append(({id(each) for each in layer.parameters() if each.requires_grad}, _leaves_behind(inputs)))
+        calls.append(({id(each) for each in layer.parameters() if each.requires_grad}, _ids_behind(inputs)))
 
     hooks = [layer.register_forward_pre_hook(note) for layer in block.children()]
     block(x, ids)
