@@ -10,8 +10,9 @@ from enum import Enum, IntEnum
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..core.cell import Cell, Traits
+from ..core.cell import Cell
 from ..core.outcome import Environment, Verdict
+from ..core.traits import Traits
 
 
 class Onset(IntEnum):

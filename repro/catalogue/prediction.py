@@ -6,9 +6,10 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from ..core.cell import Buckets, Cell, Compile, Traits
+from ..core.cell import Buckets, Cell, Compile
 from ..core.outcome import Attempt, Environment, Failure, Prediction, Verdict
 from ..core.parity import differs_in_samples
+from ..core.traits import Traits
 from . import Bug, bugs, candidates, find
 from .entry import Onset
 

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 from ..catalogue import prediction as catalogue
 from ..core import parity
 from ..core.axes import Switch
-from ..core.cell import AXES, Cell, CommHook, Traits
+from ..core.cell import AXES, Cell, CommHook
 from ..core.observed import Observed, ObservedRank
 from ..core.outcome import Attempt, Prediction, Verdict
 from ..core.trace import Trace, read_trace
+from ..core.traits import Traits
 from ..launch.launcher import Launch, Launcher
 from . import repeatability, replays, resumed
 from .experiment import Experiment

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..catalogue import prediction as catalogue
-from ..core.cell import Cell, Traits
+from ..core.cell import Cell
 from ..core.errors import BadInput, CannotRun
 from ..core.outcome import Attempt, Fixed, Outcome, Prediction, Verdict
+from ..core.traits import Traits
 from ..launch.inside.job import Named
 from ..launch.launcher import DEFAULT_TIMEOUT, Launch, Launcher
 from . import replays, support

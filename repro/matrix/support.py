@@ -14,12 +14,12 @@ from ..core.cell import (
     Optimizer,
     Precision,
     Strategy,
-    Traits,
 )
 from ..core.graph import GRAPH
 from ..core.outcome import Environment
 from ..core.pipeline_axis import RANKS_OF_A_PIPELINE, Pipeline
 from ..core.resume_axes import Loader, Saving
+from ..core.traits import Traits
 from .training.drivers import driver, release
 from .training.graph_source import AS_GRAPHS, graph_of
 

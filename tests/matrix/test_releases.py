@@ -4,8 +4,9 @@ import pytest
 
 from repro import catalogue
 from repro.catalogue import prediction
-from repro.core.cell import Cell, Traits
+from repro.core.cell import Cell
 from repro.core.outcome import Environment
+from repro.core.traits import Traits
 from repro.matrix import support
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Checkpointing, Traits
+from ...core.cell import Cell, Checkpointing
 from ...core.outcome import Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, CommHook, Traits, UnevenInputs
+from ...core.cell import Cell, CommHook, UnevenInputs
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Fix
 
 

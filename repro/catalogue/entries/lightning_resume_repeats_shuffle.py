@@ -1,6 +1,7 @@
-from ...core.cell import Cell, Framework, Traits
+from ...core.cell import Cell, Framework
 from ...core.outcome import Environment, Verdict
 from ...core.resume_axes import Loader, Resume
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Onset, Subject
 
 

@@ -1,6 +1,7 @@
-from ...core.cell import Cell, Checkpointing, Traits
+from ...core.cell import Cell, Checkpointing
 from ...core.outcome import Environment, Verdict
 from ...core.pipeline_axis import RANKS_OF_A_PIPELINE
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Onset, Subject
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, CommHook, Compile, Traits
+from ...core.cell import Cell, CommHook, Compile
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Onset
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Precision, Strategy, Traits
+from ...core.cell import Cell, Precision, Strategy
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Fix, Subject
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Framework, Optimization, Traits
+from ...core.cell import Cell, Framework, Optimization
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Fix, Onset
 from . import unused_parameters
 

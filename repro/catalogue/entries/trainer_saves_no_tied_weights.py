@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Framework, Traits
+from ...core.cell import Cell, Framework
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Onset, Subject
 
 

@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Traits
+from ...core.cell import Cell
 from ...core.outcome import Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Fix, Onset, OriginalStack
 
 # A workaround that turns the search on must not wake skip_all_reduce_unused_params, which has bugs of its own.

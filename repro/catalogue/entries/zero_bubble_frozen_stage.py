@@ -1,5 +1,6 @@
-from ...core.cell import Cell, Traits
+from ...core.cell import Cell
 from ...core.outcome import Environment, Verdict
+from ...core.traits import Traits
 from ..entry import Affected, Bug, Subject
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...core.cell import Cell, Checkpointing, Traits
+from ...core.cell import Cell, Checkpointing
 from ...core.graph import WIDTH, Graph
 from ...core.pipeline_axis import BLOCKS, MICRO_BATCHES
+from ...core.traits import Traits
 from ..training import graph_source
 from .source import Source
 

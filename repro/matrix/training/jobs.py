@@ -10,9 +10,10 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ... import fixes
-from ...core.cell import Buckets, Cell, Traits
+from ...core.cell import Buckets, Cell
 from ...core.events.matrix import BatchesBuilt, ReplayEnded
 from ...core.trace import TraceWriter
+from ...core.traits import Traits
 from ...launch.inside.rank import seat
 from ...record.reference import Reference
 from . import drivers, plan

@@ -8,7 +8,8 @@ from typing import Any, Sequence
 
 import torch
 
-from ...core.cell import Checkpointing, Traits
+from ...core.cell import Checkpointing
+from ...core.traits import Traits
 from ...record.leaves import leaves_behind
 from .graph_workload import Chain
 from .survey_sparse import sparse_traits
