@@ -10,17 +10,25 @@ from collections.abc import Iterable
 
 from ..core.errors import BadInput, unknown
 from . import entries
-from .entry import Bug
+from .entry import Bug, Topic
 
-__all__ = ["Bug", "bugs", "candidates", "find", "known", "name_fixes", "signed_by", "workarounds"]
+__all__ = ["Bug", "bugs", "by_topic", "candidates", "find", "known", "name_fixes", "signed_by", "workarounds"]
 
 
 @functools.cache
 def bugs() -> tuple[Bug, ...]:
-    found = []
-    for module in sorted(pkgutil.iter_modules(entries.__path__), key=lambda module: module.name):
-        found.append(importlib.import_module(f"{entries.__name__}.{module.name}").BUG)
-    return tuple(found)
+    """In the order of their file names, whatever their topic."""
+    modules = pkgutil.walk_packages(entries.__path__, prefix=f"{entries.__name__}.")
+    names = sorted((module.name for module in modules if not module.ispkg), key=lambda name: name.rpartition(".")[2])
+    return tuple(importlib.import_module(name).BUG for name in names)
+
+
+def by_topic(chosen: Iterable[Bug]) -> dict[Topic, list[Bug]]:
+    """In the order of ``Topic``, without the empty ones."""
+    groups: dict[Topic, list[Bug]] = {topic: [] for topic in Topic}
+    for bug in chosen:
+        groups[bug.topic].append(bug)
+    return {topic: members for topic, members in groups.items() if members}
 
 
 def find(bug_id: str) -> Bug:

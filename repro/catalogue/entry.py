@@ -32,17 +32,18 @@ class Onset(IntEnum):
     IN_THE_HOOK = 8  # of a resumed run, which is compared only for as long as the samples are the same
 
 
-class Subject(Enum):
-    """The headings of the catalogue, in the order that a job meets them."""
+class Topic(Enum):
+    """The headings of the catalogue, in the order that a job meets them. Each is a folder of ``entries``."""
 
     LAUNCH = "Launch and rendezvous"
     NETWORK = "NCCL and the network"
     DEVICES = "Devices"
     COLLECTIVES = "Ranks out of step"
     DATA = "Data and sampling"
-    LOOP = "The training loop"
+    SYNC = "Keeping the ranks in sync"
+    TRAINING_LOOP = "The training loop"
     PRECISION = "Mixed precision"
-    CHECKPOINTS = "Checkpointing and saved files"
+    CHECKPOINTING = "Activation checkpointing"
     RESUME = "Saving and resuming"
     DDP = "DDP and its options"
     JOIN = "Join"
@@ -132,6 +133,7 @@ class Bug:
 
     id: str
     title: str
+    topic: Topic
     symptom: Verdict
     cause: str
     trigger: str
@@ -143,7 +145,6 @@ class Bug:
     clues: tuple[str, ...] = ()
     overrules: tuple[str, ...] = ()
     detail: Detail | None = None
-    topic: Subject | None = None
     fix: Fix | None = None
     original: OriginalStack | None = None
     onset: Onset = Onset.LATER

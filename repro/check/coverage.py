@@ -20,7 +20,7 @@ from .finding import Doubt, Gap, Limit
 from .measurements.agreement import agreement
 from .measurements.redeal import dealt_again
 from .measurements.replicas import peers, replicas
-from .rule import Found, Needs, Topic, rule
+from .rule import Found, Needs, RuleGroup, rule
 
 # gloo's threads do this now and then as Python shuts down, after all the training.
 _ABORT_AT_EXIT = "terminate called without an active exception"
@@ -32,13 +32,13 @@ def _interruption(evidence: Evidence) -> Interruption | None:
     return end.interruption if end else None
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def sandbox_refused(evidence: Evidence) -> Iterator[Found]:
     if interruption := _interruption(evidence):
         yield Gap(interruption.text, interruption.doubt)
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def watching_failed(evidence: Evidence) -> Iterator[Found]:
     if not failures(evidence):
         for probe_error in evidence.of(ProbeError):
@@ -64,14 +64,14 @@ def why_steps_prove_nothing(evidence: Evidence) -> str:
     return reason
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def steps_prove_nothing(evidence: Evidence) -> Iterator[Found]:
     reason = why_steps_prove_nothing(evidence)
     if reason and not failures(evidence):
         yield Gap(reason, Doubt.NOTHING_COMPARED)
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def ranks_elsewhere(evidence: Evidence) -> Iterator[Found]:
     if len(evidence.traces) < evidence.world and not failures(evidence):
         yield Gap(
@@ -81,7 +81,7 @@ def ranks_elsewhere(evidence: Evidence) -> Iterator[Found]:
         )
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def ended_without_a_cause(evidence: Evidence) -> Iterator[Found]:
     job = evidence.job
     if job_failure(evidence):
@@ -106,13 +106,13 @@ def obstacle(evidence: Evidence) -> str:
     return ""
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def steps_not_comparable(evidence: Evidence) -> Iterator[Found]:
     if evidence.steps and not evidence.of(ProbeError) and obstacle(evidence):
         yield Gap(f"gradients and weights: {obstacle(evidence)}", Doubt.UNKNOWN_STRATEGY)
 
 
-@rule(Topic.RUN, Needs.A_RANK)
+@rule(RuleGroup.RUN, Needs.A_RANK)
 def later_steps(evidence: Evidence) -> Iterator[Found]:
     job, rest = evidence.job, f"everything after optimizer step {len(evidence.steps) + len(evidence.after_join)}"
     if job.refusals.write:
@@ -121,14 +121,14 @@ def later_steps(evidence: Evidence) -> Iterator[Found]:
         yield Limit(rest)
 
 
-@rule(Topic.SCOPE, Needs.A_RANK)
+@rule(RuleGroup.SCOPE, Needs.A_RANK)
 def went_on_without_a_server(evidence: Evidence) -> Iterator[Found]:
     hosts = list(dict.fromkeys(connection.host for connection in evidence.job.refusals.connections))
     if hosts and not _interruption(evidence):
         yield Limit(f"what the job does when it reaches {some(hosts, _MOST_HOSTS)}, which takes --network")
 
 
-@rule(Topic.SCOPE)
+@rule(RuleGroup.SCOPE)
 def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
     """Whatever is trained and not compared is a gap. An inner loop's tensors are samples rather than weights."""
     if agreement(evidence).divergence:
@@ -147,7 +147,7 @@ def left_out_of_comparisons(evidence: Evidence) -> Iterator[Found]:
         yield Limit(f"{some(frozen)}, which are not trained, and which DDP was told to ignore")
 
 
-@rule(Topic.SCOPE, Needs.A_RANK)
+@rule(RuleGroup.SCOPE, Needs.A_RANK)
 def never_checked(evidence: Evidence) -> Iterator[Found]:
     yield Limit("evaluation, BatchNorm's statistics over each rank's own batch, and buffers that do not enter the loss")
     if (

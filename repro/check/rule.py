@@ -15,7 +15,7 @@ Found = Finding | Gap | Limit | Measure | Verified
 _Examine = Callable[[Evidence], Iterable[Found]]
 
 
-class Topic(IntEnum):
+class RuleGroup(IntEnum):
     """The order of the output. The first finding gives the verdict, so the gravest come first."""
 
     ENDING = auto()
@@ -35,10 +35,10 @@ class Topic(IntEnum):
 
 
 class Needs(Enum):
-    """Without it, a rule is not asked. A rule of the topic ``RUN`` then reports the gap."""
+    """Without it, a rule is not asked. A rule of the group ``RUN`` then reports the gap."""
 
     A_RANK = auto()
-    STEPS = auto()  # watched without a hole. The rules of the topic DATA get one rank of each replica.
+    STEPS = auto()  # watched without a hole. The rules of the group DATA get one rank of each replica.
     STEPS_OF_EVERY_RANK = auto()
 
 
@@ -47,11 +47,13 @@ class Rule:
     """All that it yields is dropped if a bug of ``superseded_by`` is found, which would mislead it."""
 
     examine: _Examine
-    topic: Topic
+    group: RuleGroup
     needs: Needs
     superseded_by: tuple[Bug, ...]
 
 
-def rule(topic: Topic, needs: Needs = Needs.STEPS, superseded_by: tuple[Bug, ...] = ()) -> Callable[[_Examine], Rule]:
+def rule(
+    group: RuleGroup, needs: Needs = Needs.STEPS, superseded_by: tuple[Bug, ...] = ()
+) -> Callable[[_Examine], Rule]:
     """Makes a rule of a pure function in ``invariants``, ``lints``, ``failures`` or ``coverage``."""
-    return lambda examine: Rule(examine, topic, needs, superseded_by)
+    return lambda examine: Rule(examine, group, needs, superseded_by)

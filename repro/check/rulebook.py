@@ -15,7 +15,7 @@ from . import coverage, failures, invariants, lints
 from .evidence import Evidence
 from .finding import Finding, Gap, Limit, Verified
 from .measurements.replicas import one_rank_of_each
-from .rule import Found, Needs, Rule, Topic
+from .rule import Found, Needs, Rule, RuleGroup
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ def apply(evidence: Evidence, asked: Iterable[Rule] | None = None) -> Ruling:
     met, answers = needs_met(evidence), {}
     for rule in all_rules() if asked is None else asked:
         if rule.needs in met:
-            answers[rule] = tuple(rule.examine(one_rank_of_each(evidence) if rule.topic is Topic.DATA else evidence))
+            answers[rule] = tuple(
+                rule.examine(one_rank_of_each(evidence) if rule.group is RuleGroup.DATA else evidence)
+            )
     bugs: set[Bug | None] = set()
     for answer in answers.values():
         bugs.update(found.bug for found in answer if isinstance(found, Finding) and not found.warning)
@@ -63,8 +65,8 @@ def needs_met(evidence: Evidence) -> set[Needs]:
 
 
 def _place_in_output(rule: Rule) -> tuple[int, str, int]:
-    """By topic, and within one as the rules are written."""
-    return rule.topic, rule.examine.__module__, rule.examine.__code__.co_firstlineno
+    """By group, and within one as the rules are written."""
+    return rule.group, rule.examine.__module__, rule.examine.__code__.co_firstlineno
 
 
 def _place_of_measure(measure: Measure) -> tuple[bool, int, int]:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from .. import catalogue
 from ..catalogue import Bug
-from ..catalogue.entries import collective_shapes_differ, forward_on_one_rank
+from ..catalogue.entries.collectives import collective_shapes_differ, forward_on_one_rank
 from ..core.outcome import PEER_LOST, Verdict
 from . import endings, errors, lines, watchdog
 from .errors import Logged

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import reproductions
-from ..catalogue import Bug
-from ..catalogue.topics import grouped, topic
+from ..catalogue import Bug, by_topic
 from ..core.text import WIDTH, labelled, wrap
 
 
@@ -49,8 +48,8 @@ def unreported(bug: Bug) -> bool:
 
 def listing(bugs: Sequence[Bug]) -> str:
     lines = []
-    for subject, members in grouped(bugs).items():
-        lines.append(f"{subject.value}\n{'-' * len(subject.value)}")
+    for topic, members in by_topic(bugs).items():
+        lines.append(f"{topic.value}\n{'-' * len(topic.value)}")
         for bug in members:
             marks = ", ".join([bug.symptom, *["run"] * reproducible(bug), *([bug.fix.kind] if bug.fix else [])])
             lines += [f"{bug.id}  {marks:>{max(0, WIDTH - len(bug.id) - 2)}}", wrap(bug.title, "  ")]
@@ -88,7 +87,7 @@ def fields(bug: Bug) -> dict[str, Any]:
         "id": bug.id,
         "title": bug.title,
         "symptom": bug.symptom,
-        "topic": topic(bug).value,
+        "topic": bug.topic.value,
         "cause": bug.cause,
         "trigger": bug.trigger,
         "advice": bug.advice,

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .. import catalogue, reproductions
-from ..catalogue import Bug
-from ..catalogue.topics import grouped
+from ..catalogue import Bug, by_topic
 from ..reproductions import Variant
 from .bugs import export_command, original_stack, reproducible, symptoms, unreported, versions
 
@@ -99,13 +98,13 @@ def _index_row(bug: Bug) -> str:
 
 
 def page(bugs: Sequence[Bug]) -> str:
-    groups = grouped(bugs)
+    groups = by_topic(bugs)
     lines = [_INTRODUCTION, "| topic | bugs |\n|---|---|"]
-    for subject, members in groups.items():
-        lines.append(f"| [{subject.value}](#{subject.value.lower().replace(' ', '-')}) | {len(members)} |")
+    for topic, members in groups.items():
+        lines.append(f"| [{topic.value}](#{topic.value.lower().replace(' ', '-')}) | {len(members)} |")
     lines.append(f"\n{_COMMANDS}".rstrip())
-    for subject, members in groups.items():
-        lines.append(f"\n## {subject.value}\n\n| bug | what happens | symptom | has |\n|---|---|---|---|")
+    for topic, members in groups.items():
+        lines.append(f"\n## {topic.value}\n\n| bug | what happens | symptom | has |\n|---|---|---|---|")
         lines += map(_index_row, members)
         for bug in members:
             lines += _section(bug)

@@ -1,1 +1,1 @@
-"""One file a bug, each with one ``BUG``. The catalogue finds them by listing this folder."""
+"""One folder for each ``Topic``, and in it one file for each bug, whose ``BUG`` the catalogue finds by itself."""

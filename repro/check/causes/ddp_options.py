@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...catalogue.entries import (
-    python_reducer_unused,
+from ...catalogue.entries.compile import python_reducer_unused
+from ...catalogue.entries.ddp import (
     skip_unused_divides_gradient,
     skip_unused_no_sync,
     skip_unused_rank_branch,

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...catalogue.entries import (
+from ...catalogue.entries.ddp import static_graph_manual_unsynced
+from ...catalogue.entries.fsdp import shard_local_scale
+from ...catalogue.entries.join import join_optimizer_state
+from ...catalogue.entries.pipelines import pipeline_replicate_unsynced, zero_bubble_ddp_unsynced
+from ...catalogue.entries.precision import not_finite
+from ...catalogue.entries.sync import (
     backward_inside_forward,
     forward_bypasses_ddp,
     gradients_without_backward,
-    join_optimizer_state,
     last_backward_unsynced,
     lightning_plain_backward,
-    not_finite,
     parameters_outside_ddp,
-    pipeline_replicate_unsynced,
     rank_local_learning_rate,
     rank_local_update,
     second_backward_unsynced,
-    shard_local_scale,
-    static_graph_manual_unsynced,
     unfrozen_after_wrap,
     weights_differ_at_start,
-    zero_bubble_ddp_unsynced,
 )
 from ...core.events.backward import BackwardRan, Caller, Expecting, WrapperState
 from ...core.events.model import OutsiderCalled, Unfrozen, WeightsLoaded, Wrapped

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ...catalogue import Bug
-from ...catalogue.entries import deepspeed_rank_branch, fsdp2_rank_branch, hsdp_skipped_unit, last_backward_unsynced
+from ...catalogue.entries.fsdp import fsdp2_rank_branch, hsdp_skipped_unit
+from ...catalogue.entries.other_strategies import deepspeed_rank_branch
+from ...catalogue.entries.sync import last_backward_unsynced
 from ...core.events.backward import Caller
 from ...core.events.sharding import Sharded, StandsFor, SteppedEarly
 from ..evidence import Evidence

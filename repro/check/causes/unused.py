@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...catalogue import Bug
-from ...catalogue.entries import multi_optimizer_unused_parameters, static_graph_changed, unused_parameters
+from ...catalogue.entries.ddp import multi_optimizer_unused_parameters, static_graph_changed, unused_parameters
 from ...core.events.backward import BackwardRan, Caller, Expecting
 from ...core.events.model import Wrapped
 from ..evidence import Evidence, derived

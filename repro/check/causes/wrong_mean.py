@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from ...catalogue.entries import (
-    clip_before_sync,
-    gradient_norm_overcounted,
-    gradients_not_averaged,
-    loss_depends_on_split,
-)
-from ...catalogue.entries import update_depends_on_ranks as depends_on_ranks
+from ...catalogue.entries.data import loss_depends_on_split
+from ...catalogue.entries.sync import clip_before_sync, gradient_norm_overcounted, gradients_not_averaged
+from ...catalogue.entries.sync import update_depends_on_ranks as depends_on_ranks
 from ...core.events.backward import GradientHooked
 from ...core.events.model import CommHookRegistered
 from ...core.events.sharding import Exchanged, Sliced

@@ -6,7 +6,7 @@ import re
 
 from ... import catalogue
 from ...catalogue import Bug
-from ...catalogue.entries import plain_tensor_meets_dtensor, sharded_weight_used
+from ...catalogue.entries.fsdp import plain_tensor_meets_dtensor, sharded_weight_used
 from ...core.events.backward import BackwardRan
 from ...core.events.process import Error
 from ...core.text import shortened

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from ...catalogue import Bug
-from ...catalogue.entries import static_graph_changed
+from ...catalogue.entries.ddp import static_graph_changed
 from ...core.outcome import Verdict
 from ...launch.blame import RankFailureKind
 from ..causes.unused import UNUSED_BUGS, awaited_parameters
 from ..evidence import Evidence
 from ..finding import Finding
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from ..watched import Rank
 from . import errors
 from .ending import JobFailureKind, bugs_in_output, failed_rank, job_failure, last_words
@@ -31,7 +31,7 @@ def _same_fault(bug: Bug | None) -> tuple[Bug, ...]:
     return UNUSED_BUGS if bug in UNUSED_BUGS else ()
 
 
-@rule(Topic.ENDING, Needs.A_RANK)
+@rule(RuleGroup.ENDING, Needs.A_RANK)
 def rank_raised(evidence: Evidence) -> Iterator[Found]:
     end = job_failure(evidence)
     if not (end and end.how is JobFailureKind.RAISED and end.first and end.first.error):
@@ -64,7 +64,7 @@ def _line_of_death(rank: Rank) -> str | None:
     return None
 
 
-@rule(Topic.ENDING, Needs.A_RANK)
+@rule(RuleGroup.ENDING, Needs.A_RANK)
 def rank_died(evidence: Evidence) -> Iterator[Found]:
     end = job_failure(evidence)
     if not (end and end.how is JobFailureKind.DIED and end.first):
@@ -82,7 +82,7 @@ def rank_died(evidence: Evidence) -> Iterator[Found]:
     )
 
 
-@rule(Topic.ENDING, Needs.A_RANK)
+@rule(RuleGroup.ENDING, Needs.A_RANK)
 def ranks_out_of_step(evidence: Evidence) -> Iterator[Found]:
     end = job_failure(evidence)
     if not end or end.how not in _OUT_OF_STEP:

@@ -10,17 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...catalogue import Bug
-from ...catalogue.entries import (
-    broadcast_load_hangs,
-    collective_mismatch,
-    forward_on_one_rank,
-    fsdp2_rank_branch,
-    join_skip_unused,
-    join_static_graph_search,
-    join_zero_accumulation,
-    rank_local_stop,
-    uneven_inputs,
-)
+from ...catalogue.entries.collectives import collective_mismatch, forward_on_one_rank, rank_local_stop, uneven_inputs
+from ...catalogue.entries.fsdp import fsdp2_rank_branch
+from ...catalogue.entries.join import join_skip_unused, join_static_graph_search, join_zero_accumulation
+from ...catalogue.entries.resume import broadcast_load_hangs
 from ...core.events.backward import BackwardRan
 from ...core.events.data import BatchDrawn, JoinEnded, LoaderExhausted, OutOfInputs, PassBegan
 from ...core.events.model import Wrapped

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...catalogue import Bug
-from ...catalogue.entries import join_accumulation, join_comm_hook, join_unused_zero_gradient, join_zero_stale_shard
+from ...catalogue.entries.join import (
+    join_accumulation,
+    join_comm_hook,
+    join_unused_zero_gradient,
+    join_zero_stale_shard,
+)
 from ...core import parity
 from ...core.events.backward import Expecting
 from ...core.events.model import CommHookRegistered
@@ -16,7 +21,7 @@ from ..measurements.agreement import exempt
 from ..measurements.fits import Fit, fit, fits
 from ..measurements.multipliers import near
 from ..measurements.replay import Replay, When
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from ..step_alignment import AfterJoin
 from ..windows import Window
 
@@ -69,7 +74,7 @@ def _keeps_zeros(evidence: Evidence) -> bool:
     return any(map(moved_by_zeros, evidence.steps))
 
 
-@rule(Topic.MEAN, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.MEAN, Needs.STEPS_OF_EVERY_RANK)
 def steps_after_a_rank_ran_out(evidence: Evidence) -> Iterator[Found]:
     measures = []
     for step in evidence.after_join:

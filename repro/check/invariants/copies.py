@@ -6,7 +6,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...catalogue.entries import buffers_differ_at_start, delayed_all_reduce_race, rank_local_buffer, rank_local_update
+from ...catalogue.entries.ddp import delayed_all_reduce_race
+from ...catalogue.entries.sync import buffers_differ_at_start, rank_local_buffer, rank_local_update
 from ...core import parity
 from ...core.events.model import BufferInLoss, BuffersChanged, BuffersHeld, CommHookRegistered, WeightsUsed, Wrapped
 from ...core.events.sharding import Exchanged
@@ -17,7 +18,7 @@ from ..evidence import Evidence, agree_on
 from ..finding import Doubt, Finding, Gap, Verified
 from ..measurements.agreement import Apart, Divergence, agreement, by_label, readable, with_names
 from ..measurements.replicas import one_rank_of_each, replicas
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from ..wholes import copies_of
 
 
@@ -47,7 +48,7 @@ def _judge(evidence: Evidence, found: Divergence) -> Found:
     return cause.behind(found.difference, summaries.get(found.how, ""))
 
 
-@rule(Topic.AGREEMENT)
+@rule(RuleGroup.AGREEMENT)
 def copies_agree(evidence: Evidence) -> Iterator[Found]:
     agreed = agreement(evidence)
     yield from agreed.measures
@@ -58,7 +59,7 @@ def copies_agree(evidence: Evidence) -> Iterator[Found]:
         yield Verified.by(f"wherever ranks hold copies, they hold the same {held}, at every step", agreed.measures)
 
 
-@rule(Topic.AGREEMENT, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.AGREEMENT, Needs.STEPS_OF_EVERY_RANK)
 def copies_agree_after_the_steps(evidence: Evidence) -> Iterator[Found]:
     """Where all ranks evaluate, and at the end. There, a rank may have loaded other weights only to save them."""
     if agreement(evidence).divergence or evidence.after_join:
@@ -85,7 +86,7 @@ def copies_agree_after_the_steps(evidence: Evidence) -> Iterator[Found]:
             return
 
 
-@rule(Topic.AGREEMENT)
+@rule(RuleGroup.AGREEMENT)
 def delayed_copies_agree(evidence: Evidence) -> Iterator[Found]:
     """DDP's delayed all-reduce is a race, so a run in which it did not strike proves nothing."""
     wrap = next((wrap for wrap in evidence.of(Wrapped) if wrap.delayed), None)
@@ -116,7 +117,7 @@ def _constant_and_apart(evidence: Evidence, integers: bool) -> tuple[str, ...]:
     return tuple(sorted(apart))
 
 
-@rule(Topic.AGREEMENT, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.AGREEMENT, Needs.STEPS_OF_EVERY_RANK)
 def buffers_agree(evidence: Evidence) -> Iterator[Found]:
     """Two kinds are only warnings. Integers may be a rank's own labels, and a queue may be its own negatives."""
     evidence = one_rank_of_each(evidence)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...catalogue.entries import loss_depends_on_split, unequal_sample_weights
+from ...catalogue.entries.data import loss_depends_on_split, unequal_sample_weights
 from ...core.events.backward import GatherInLoss, TrainerSeen
 from ...core.events.data import PassBegan
 from ...core.outcome import Comparison
@@ -22,7 +22,7 @@ from ..measurements.redeal import Dealt, dealt_again
 from ..measurements.replay import When, evenly
 from ..measurements.replicas import replicas
 from ..measurements.weights import Item, Peers, WeighedStep, uneven, uneven_between_ranks, weighed_steps
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from .mean import verdict_on_the_mean
 
 _NEGLIGIBLE = 1e-6  # of the heaviest weight: what a least-squares fit leaves of a share that is truly zero
@@ -185,7 +185,7 @@ def has_a_loader(evidence: Evidence) -> bool:
     return indexed and len(replicas(evidence).readers) > 1
 
 
-@rule(Topic.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK)
 def only_the_global_batch_counts(evidence: Evidence) -> Iterator[Found]:
     clipped_early = any(isinstance(found, Finding) for found in verdict_on_the_mean(evidence))
     if clipped_early and any(step.fit.weighs_ranks for step in fits(evidence).steps):

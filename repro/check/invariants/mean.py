@@ -9,14 +9,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ...catalogue.entries import (
+from ...catalogue.entries.fsdp import fsdp_unused_zero_gradient, shard_local_scale
+from ...catalogue.entries.pipelines import pipeline_divides_again
+from ...catalogue.entries.sync import (
     collective_drops_gradients,
-    fsdp_unused_zero_gradient,
     gradient_is_not_the_mean,
     gradients_not_averaged,
-    pipeline_divides_again,
     rank_local_learning_rate,
-    shard_local_scale,
 )
 from ...core.events.backward import GradientDropped, GradientHooked
 from ...core.events.model import CommHookRegistered
@@ -35,7 +34,7 @@ from ..measurements.multipliers import TOLERANCE, counted, is_an_average, mass, 
 from ..measurements.replay import POOL, When, evenly, factor_of_first_sync
 from ..measurements.replicas import peers, replicas
 from ..measurements.trials import is_sharded
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 
 _OWN_SHARDS = (
     "Bring all gradients to one scale. Those of a rank's own experts or shards already add up the losses of all "
@@ -223,7 +222,7 @@ def verdict_on_the_mean(evidence: Evidence) -> tuple[Finding | Gap | Measure, ..
     return tuple(filter(None, [_wrong_factor(evidence)]))
 
 
-@rule(Topic.MEAN, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.MEAN, Needs.STEPS_OF_EVERY_RANK)
 def optimizers_get_the_mean(evidence: Evidence) -> Iterator[Found]:
     fitted, found = fits(evidence), verdict_on_the_mean(evidence)
     measures = [step.fit.measure for step in fitted.steps if step.fit.when and step.fit.applied != 0]
@@ -240,7 +239,7 @@ def optimizers_get_the_mean(evidence: Evidence) -> Iterator[Found]:
         yield Verified.by("the synced gradient is made up of the ranks' own, at every step", measures)
 
 
-@rule(Topic.MEAN, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.MEAN, Needs.STEPS_OF_EVERY_RANK)
 def shards_step_alike(evidence: Evidence) -> Iterator[Found]:
     """No rank has a copy of another's shard, so the weights cannot show these."""
     zeros = any(shard.zeros_for_unused for shard in evidence.of(Sharded))

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...catalogue.entries import gradients_not_averaged, shard_local_update, update_depends_on_ranks
+from ...catalogue.entries.fsdp import shard_local_update
+from ...catalogue.entries.sync import gradients_not_averaged, update_depends_on_ranks
 from ...core.events.experiments import MadeUp
 from ...core.events.updates import OwnOptimizer
 from ...core.outcome import Comparison, Measure
@@ -23,7 +24,7 @@ from ..measurements.fits import FittedStep, fits
 from ..measurements.multipliers import counted, is_an_average, near
 from ..measurements.replicas import peers, replicas
 from ..measurements.trials import Taken, change, of_kind, size
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from .mean import verdict_on_the_mean
 
 # Optimizers such as Muon compute in 16 bits whatever the weights have. A rule that sees only a shard is off by 0.3.
@@ -51,7 +52,7 @@ def _shift(evidence: Evidence) -> tuple[float, float] | None:
     return worst
 
 
-@rule(Topic.SUM, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.SUM, Needs.STEPS_OF_EVERY_RANK)
 def only_the_sum_counts(evidence: Evidence) -> Iterator[Found]:
     reduced, misfit = agreement(evidence).reduced_in_the_step, fits(evidence).misfit
     if not is_in_question(evidence) or not (reduced or misfit) or len(replicas(evidence).models) < 2:
@@ -206,7 +207,7 @@ def _limits_against_one_process(evidence: Evidence) -> Found:
     return Limit(f"whether the limit of the script's clip depends on the world size, which takes one process: {why}")
 
 
-@rule(Topic.SUM, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.SUM, Needs.STEPS_OF_EVERY_RANK)
 def one_process_does_the_same(evidence: Evidence) -> Iterator[Found]:
     if agreement(evidence).divergence or verdict_on_the_mean(evidence) or not fits(evidence).steps:
         return

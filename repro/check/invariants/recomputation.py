@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...catalogue.entries import checkpoint_drops_gradients, compile_changes_gradients, recomputation_differs
+from ...catalogue.entries.checkpointing import checkpoint_drops_gradients, recomputation_differs
+from ...catalogue.entries.compile import compile_changes_gradients
 from ...core.events.reference import Compared, CompileUsed, GraphChecked, LeftCheckpoint, Proof, Recomputed
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap, Verified
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from ..uncompiled import first_gradients
 
 _PROOFS = {Proof.EAGER: "the same graph in eager mode", Proof.FINITE_DIFFERENCE: "a finite difference of its forward"}
@@ -58,7 +59,7 @@ def _judge_line(evidence: Evidence, runs: list[Recomputed]) -> Finding | Gap | R
     )
 
 
-@rule(Topic.LOST_GRADIENTS, Needs.A_RANK)
+@rule(RuleGroup.LOST_GRADIENTS, Needs.A_RANK)
 def recomputed_otherwise(evidence: Evidence) -> Iterator[Found]:
     lines: dict[str | None, list[Recomputed]] = {}
     for run in evidence.of(Recomputed):
@@ -71,7 +72,7 @@ def recomputed_otherwise(evidence: Evidence) -> Iterator[Found]:
         yield Verified("checkpoints recompute what the forward computed, in the first steps", worst.error, worst.bound)
 
 
-@rule(Topic.MISSING_GRADIENTS, Needs.A_RANK)
+@rule(RuleGroup.MISSING_GRADIENTS, Needs.A_RANK)
 def left_a_checkpoint(evidence: Evidence) -> Iterator[Found]:
     for left in evidence.of(LeftCheckpoint)[:1]:
         step = _first_step_with(evidence, left)
@@ -85,7 +86,7 @@ def left_a_checkpoint(evidence: Evidence) -> Iterator[Found]:
         )
 
 
-@rule(Topic.LOST_GRADIENTS)
+@rule(RuleGroup.LOST_GRADIENTS)
 def compiled_otherwise(evidence: Evidence) -> Iterator[Found]:
     graphs, whole = evidence.of(GraphChecked), first_gradients(evidence)
     wrong = next((graph for graph in graphs if graph.error > graph.bound), None)
@@ -111,7 +112,7 @@ def compiled_otherwise(evidence: Evidence) -> Iterator[Found]:
         yield Gap(f"the gradient of a compiled graph: {unproven.obstacle}", Doubt.COMPILE_UNPROVEN)
 
 
-@rule(Topic.SCOPE)
+@rule(RuleGroup.SCOPE)
 def compiler_was_off(evidence: Evidence) -> Iterator[Found]:
     for used in evidence.of(CompileUsed):
         if used.switched_off:

@@ -11,12 +11,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...catalogue.entries import (
-    cut_changes_the_gradient,
-    gradient_norm_overcounted,
-    unequal_sample_weights,
-    update_depends_on_ranks,
-)
+from ...catalogue.entries.data import unequal_sample_weights
+from ...catalogue.entries.other_strategies import cut_changes_the_gradient
+from ...catalogue.entries.sync import gradient_norm_overcounted, update_depends_on_ranks
 from ...core.events.experiments import FirstStep
 from ...core.events.sharding import CrossedStages, Exchanged, Sharded
 from ..evidence import Evidence, arrange
@@ -25,7 +22,7 @@ from ..measurements.agreement import agreement
 from ..measurements.multipliers import is_an_average, near
 from ..measurements.replay import COARSE_BOUND, dot, factor_between
 from ..measurements.replicas import SEQUENCE, replicas
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from .global_batch import has_a_loader
 from .mean import verdict_on_the_mean
 
@@ -70,7 +67,7 @@ def _why_not_comparable(evidence: Evidence, alone: Evidence | None) -> str:
     return "" if math.isclose(*weights, rel_tol=_SAME) else "alone, it starts from other weights"
 
 
-@rule(Topic.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK, superseded_by=_MORE_EXACT)
+@rule(RuleGroup.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK, superseded_by=_MORE_EXACT)
 def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
     if agreement(evidence).divergence or verdict_on_the_mean(evidence):
         return
@@ -107,7 +104,7 @@ def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
     )
 
 
-@rule(Topic.GLOBAL_BATCH)
+@rule(RuleGroup.GLOBAL_BATCH)
 def stages_pass_the_gradient_on(evidence: Evidence) -> Iterator[Found]:
     """The backward from an activation must start with the gradient that the next stage computed for it."""
     computed = defaultdict(list)

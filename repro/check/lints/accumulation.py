@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...catalogue.entries import (
+from ...catalogue.entries.training_loop import (
     accumulation_scale,
     gradients_not_zeroed,
     micro_batches_discarded,
@@ -16,7 +16,7 @@ from ...core.events.backward import BackwardRan, Caller, TrainerSeen
 from ..evidence import Evidence, derived
 from ..finding import Finding
 from ..measurements.multipliers import near
-from ..rule import Found, Topic, rule
+from ..rule import Found, RuleGroup, rule
 from ..windows import Window
 
 # Gradients that are never reset look like ever longer accumulations.
@@ -96,7 +96,7 @@ def _is_a_plain_mean(backward: BackwardRan, applied: float) -> bool:
     return own > 1 or near(own, 1) or mean_of_two_terms
 
 
-@rule(Topic.ACCUMULATION, superseded_by=_MISLED_BY)
+@rule(RuleGroup.ACCUMULATION, superseded_by=_MISLED_BY)
 def trainer_takes_a_mean_for_a_share(evidence: Evidence) -> Iterator[Found]:
     trainers, steps = evidence.of(TrainerSeen), _steps_of_means(evidence)
     if not trainers or not steps or trainers[0].own_loss or not trainers[0].counts:
@@ -112,7 +112,7 @@ def trainer_takes_a_mean_for_a_share(evidence: Evidence) -> Iterator[Found]:
         yield Finding(trainer_loss_scale.BUG, summary, detail, _line_of_the_loss(evidence), full.number, full.stepped)
 
 
-@rule(Topic.ACCUMULATION, superseded_by=(*_MISLED_BY, trainer_loss_scale.BUG))
+@rule(RuleGroup.ACCUMULATION, superseded_by=(*_MISLED_BY, trainer_loss_scale.BUG))
 def wrong_scale(evidence: Evidence) -> Iterator[Found]:
     full = _full_step(evidence)
     wrong = _misscaled(full, evidence.world) if full else None
@@ -123,7 +123,7 @@ def wrong_scale(evidence: Evidence) -> Iterator[Found]:
     yield Finding(accumulation_scale.BUG, summary, detail, line, full.number, full.stepped, advice=advice)
 
 
-@rule(Topic.ACCUMULATION, superseded_by=_MISLED_BY)
+@rule(RuleGroup.ACCUMULATION, superseded_by=_MISLED_BY)
 def short_step(evidence: Evidence) -> Iterator[Found]:
     full = _full_step(evidence)
     if not full:
@@ -160,7 +160,7 @@ def _count_discarded(window: Window, used: set[BackwardRan]) -> int:
     return count
 
 
-@rule(Topic.ACCUMULATION, superseded_by=_MISLED_BY)
+@rule(RuleGroup.ACCUMULATION, superseded_by=_MISLED_BY)
 def discarded_micro_batches(evidence: Evidence) -> Iterator[Found]:
     windows = evidence.on_rank(0)
     used: set[BackwardRan] = set()

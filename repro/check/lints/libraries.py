@@ -5,20 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...catalogue.entries import (
-    accelerate_clip_ignored,
-    accelerate_fsdp_ignored,
-    gradient_is_not_the_mean,
-    pipeline_divides_again,
-    zero_bubble_loses_gradients,
-)
+from ...catalogue.entries.other_strategies import accelerate_clip_ignored, accelerate_fsdp_ignored
+from ...catalogue.entries.pipelines import pipeline_divides_again, zero_bubble_loses_gradients
+from ...catalogue.entries.sync import gradient_is_not_the_mean
 from ...core.events.libraries import ClipLeftToDeepSpeed, DividedTwice, FsdpIgnored, PassedOver
 from ..evidence import Evidence
 from ..finding import Finding, Gap
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 
 
-@rule(Topic.LOST_GRADIENTS)
+@rule(RuleGroup.LOST_GRADIENTS)
 def schedule_loses_gradients(evidence: Evidence) -> Iterator[Found]:
     for lost in evidence.of(PassedOver):
         summary = "parameters shape the loss of a micro-batch, and get no gradient from it"
@@ -30,7 +26,7 @@ def schedule_loses_gradients(evidence: Evidence) -> Iterator[Found]:
         yield Finding(pipeline_divides_again.BUG, summary, detail, twice.location, 1, twice.parameters, covers=covers)
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def clip_ignored(evidence: Evidence) -> Iterator[Found]:
     for clip in evidence.of(ClipLeftToDeepSpeed):
         # An infinite limit only asks for the norm, as the HF Trainer does to log it.
@@ -40,7 +36,7 @@ def clip_ignored(evidence: Evidence) -> Iterator[Found]:
             yield Finding(accelerate_clip_ignored.BUG, summary, "calls accelerator.clip_grad_norm_", clip.location)
 
 
-@rule(Topic.SCOPE, Needs.A_RANK)
+@rule(RuleGroup.SCOPE, Needs.A_RANK)
 def fsdp_ignored(evidence: Evidence) -> Iterator[Found]:
     """The training is sound, but it is not the job that was to be checked."""
     for ignored in evidence.of(FsdpIgnored)[:1]:

@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ...catalogue.entries import rank_local_learning_rate, rank_local_metric
+from ...catalogue.entries.sync import rank_local_learning_rate, rank_local_metric
 from ...core.events.decisions import FrameworkWarned, MetricRead
 from ..evidence import Evidence
 from ..finding import Finding, Limit
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 
 # Ranks that each evaluate the whole set may round differently. Different samples move a mean by far more.
 _SAME_METRIC = 1e-4
@@ -31,7 +31,7 @@ def _readings(evidence: Evidence) -> dict[tuple[object, ...], list[tuple[int, Me
     return decisions
 
 
-@rule(Topic.SCHEDULE, Needs.A_RANK, superseded_by=(rank_local_learning_rate.BUG,))
+@rule(RuleGroup.SCHEDULE, Needs.A_RANK, superseded_by=(rank_local_learning_rate.BUG,))
 def decided_by_a_local_metric(evidence: Evidence) -> Iterator[Found]:
     for readings in _readings(evidence).values():
         step, read = readings[0]
@@ -49,7 +49,7 @@ def decided_by_a_local_metric(evidence: Evidence) -> Iterator[Found]:
             return
 
 
-@rule(Topic.SCOPE, Needs.A_RANK)
+@rule(RuleGroup.SCOPE, Needs.A_RANK)
 def frameworks_warned(evidence: Evidence) -> Iterator[Found]:
     distinct: dict[str, FrameworkWarned] = {}
     for warned in evidence.of(FrameworkWarned):

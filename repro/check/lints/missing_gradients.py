@@ -6,18 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...catalogue.entries import (
-    checkpoint_drops_gradients,
-    checkpoint_ready_twice,
-    optimizer_holds_stale_parameters,
-    parameter_cut_off,
-)
+from ...catalogue.entries.checkpointing import checkpoint_drops_gradients, checkpoint_ready_twice
+from ...catalogue.entries.training_loop import optimizer_holds_stale_parameters, parameter_cut_off
 from ...core.events.backward import CutOff
 from ...core.events.model import Wrapped
 from ...core.text import some
 from ..evidence import Evidence, derived
 from ..finding import Finding, Limit
-from ..rule import Found, Topic, rule
+from ..rule import Found, RuleGroup, rule
 from ..wholes import copies_of
 
 
@@ -75,7 +71,7 @@ def _summary(evidence: Evidence) -> str:
     return f"trainable parameters shape the loss, but get no gradient in {len(evidence.steps)} steps"
 
 
-@rule(Topic.MISSING_GRADIENTS)
+@rule(RuleGroup.MISSING_GRADIENTS)
 def checkpoint_without_gradient(evidence: Evidence) -> Iterator[Found]:
     cuts = _starved(evidence).in_checkpoint
     if cuts:
@@ -90,7 +86,7 @@ def checkpoint_without_gradient(evidence: Evidence) -> Iterator[Found]:
         )
 
 
-@rule(Topic.MISSING_GRADIENTS)
+@rule(RuleGroup.MISSING_GRADIENTS)
 def cut_from_the_graph(evidence: Evidence) -> Iterator[Found]:
     cuts = _starved(evidence).detached
     if cuts:
@@ -98,7 +94,7 @@ def cut_from_the_graph(evidence: Evidence) -> Iterator[Found]:
         yield Finding(parameter_cut_off.BUG, _summary(evidence), detail, cuts[-1].location, 1, _parameters(cuts))
 
 
-@rule(Topic.MISSING_GRADIENTS)
+@rule(RuleGroup.MISSING_GRADIENTS)
 def parameters_without_an_optimizer(evidence: Evidence) -> Iterator[Found]:
     """Alone they may be left out on purpose. Not so if an optimizer holds tensors outside the model in vain."""
     in_model = {name for wrap in evidence.of(Wrapped) for name in wrap.parameters}
@@ -121,7 +117,7 @@ def parameters_without_an_optimizer(evidence: Evidence) -> Iterator[Found]:
         yield Limit(f"{some(left_out)}: they get gradients, but no optimizer that has stepped holds them")
 
 
-@rule(Topic.MISSING_GRADIENTS, superseded_by=(optimizer_holds_stale_parameters.BUG,))
+@rule(RuleGroup.MISSING_GRADIENTS, superseded_by=(optimizer_holds_stale_parameters.BUG,))
 def idle_parameters(evidence: Evidence) -> Iterator[Found]:
     starved = _starved(evidence)
     explained = set(_parameters(starved.in_checkpoint + starved.detached))

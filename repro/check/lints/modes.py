@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...catalogue.entries import trains_in_eval_mode
+from ...catalogue.entries.training_loop import trains_in_eval_mode
 from ...core.text import some
 from ..evidence import Evidence
 from ..finding import Finding
-from ..rule import Found, Topic, rule
+from ..rule import Found, RuleGroup, rule
 
 _DETAIL = "switches to eval mode, and nothing switches back before the next loss"
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def modes_differ(evidence: Evidence) -> Iterator[Found]:
     for windows in evidence.steps:
         for backwards in zip(*(window.backwards for window in windows)):
@@ -29,7 +29,7 @@ def modes_differ(evidence: Evidence) -> Iterator[Found]:
                     return
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def left_in_eval_mode(evidence: Evidence) -> Iterator[Found]:
     """One process would share the fault. A GAN's critic may be off by design, but then for another loss."""
     trained: set[tuple[str, frozenset[str]]] = set()  # each layer, with the parameters that its loss reached

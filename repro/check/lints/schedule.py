@@ -11,13 +11,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...catalogue.entries import scheduler_steps_per_process
+from ...catalogue.entries.training_loop import scheduler_steps_per_process
 from ...core.events.data import PassBegan
 from ...core.events.updates import SchedulerStepped
 from ...core.trace import Trace
 from ..evidence import Evidence
 from ..finding import Finding, Limit
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 
 # A schedule that was rounded down may end an update early, or in the last quarter of a short run.
 _FEWEST_UPDATES_LEFT = 2
@@ -75,7 +75,7 @@ def _why_too_fast(evidence: Evidence, bursts: _Bursts) -> str:
     return ""
 
 
-@rule(Topic.SCHEDULE, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.SCHEDULE, Needs.STEPS_OF_EVERY_RANK)
 def schedule_per_process(evidence: Evidence) -> Iterator[Found]:
     for bursts in _schedulers(evidence.traces[0]):
         if any(len(burst) % evidence.world for burst in bursts.values()):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...catalogue.entries import shards_start_alike
+from ...catalogue.entries.fsdp import shards_start_alike
 from ...core.events.sharding import ShardsAtStart
 from ..evidence import Evidence
 from ..finding import Finding
-from ..rule import Found, Needs, Topic, rule
+from ..rule import Found, Needs, RuleGroup, rule
 from ..wholes import copies_of
 
 
-@rule(Topic.UPDATES, Needs.STEPS_OF_EVERY_RANK)
+@rule(RuleGroup.UPDATES, Needs.STEPS_OF_EVERY_RANK)
 def shards_repeat_each_other(evidence: Evidence) -> Iterator[Found]:
     """Only a warning where it holds of some matrices alone, which may be tiled on purpose, as copied experts are."""
     starts = {}

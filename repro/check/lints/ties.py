@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...catalogue.entries import tied_weights_untied
+from ...catalogue.entries.training_loop import tied_weights_untied
 from ...core.events.model import Untied
 from ...core.text import some
 from ..evidence import Evidence
 from ..finding import Finding
-from ..rule import Found, Topic, rule
+from ..rule import Found, RuleGroup, rule
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def ties_broken(evidence: Evidence) -> Iterator[Found]:
     for untied in evidence.of(Untied):
         summary = f"{some(untied.parameters)} were one parameter, and are trained apart"

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy
 
-from ...catalogue.entries import clip_before_unscale, gradients_leak_between_optimizers, gradients_not_zeroed
+from ...catalogue.entries.precision import clip_before_unscale
+from ...catalogue.entries.training_loop import gradients_leak_between_optimizers, gradients_not_zeroed
 from ...core.events.backward import BackwardRan
 from ..evidence import Evidence
 from ..finding import Doubt, Finding, Gap
-from ..rule import Found, Topic, rule
+from ..rule import Found, RuleGroup, rule
 from ..windows import Window
 
 # A script that allows for the scale multiplies its limit by it, and hardly any limit is below 0.01.
@@ -24,7 +25,7 @@ _OPPOSED = -0.2
 _FEWEST_LEAKS = 3  # a single batch can oppose another by chance
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def clipped_while_scaled(evidence: Evidence) -> Iterator[Found]:
     for window in evidence.on_rank(0):
         for clip in window.clips:
@@ -48,7 +49,7 @@ def _applied_again(window: Window, previous: Window, spent: Mapping[str, Window]
     return tuple(names)
 
 
-@rule(Topic.UPDATES)
+@rule(RuleGroup.UPDATES)
 def stale_gradients(evidence: Evidence) -> Iterator[Found]:
     spent: dict[str, Window] = {}  # the latest that stepped each parameter
     latest: dict[int, Window] = {}  # by optimizer
@@ -104,7 +105,7 @@ def _leaks(windows: Sequence[Window]) -> Iterator[_Leak]:
                     break
 
 
-@rule(Topic.UPDATES, superseded_by=(gradients_not_zeroed.BUG,))
+@rule(RuleGroup.UPDATES, superseded_by=(gradients_not_zeroed.BUG,))
 def gradients_of_another_loss(evidence: Evidence) -> Iterator[Found]:
     """Two losses may be meant to add up, so only one that works against the optimizer's own is a finding."""
     by_optimizer: dict[int, list[_Leak]] = {}

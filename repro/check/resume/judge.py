@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from ...catalogue.entries import checkpoint_takes_a_step, resume_loses_place, resume_skips_checkpoint
+from ...catalogue.entries.resume import checkpoint_takes_a_step, resume_loses_place, resume_skips_checkpoint
 from ...core.events.resume import HiddenStep, Loaded, Position, Saved
 from ...core.outcome import Verdict
 from ...core.text import some
@@ -17,7 +17,7 @@ from ..invariants.resume.steps import Checkpoint, steps_of
 from ..invariants.resume.verified import without_repeats
 from ..invariants.resume.within_a_launch import as_saved, nothing_loaded
 from ..judge import judgement_of, unjudged, without_ranks
-from ..rule import Found, Topic
+from ..rule import Found, RuleGroup
 from ..watched import WatchedJob
 from . import pairing
 from .keeper import STEPS_AFTER, Keeper
@@ -28,7 +28,7 @@ _MOST_SAVES = 5  # named in one sentence
 
 def _ending(job: WatchedJob) -> rulebook.Ruling:
     """How a launch crashed or hung, or why it cannot be judged."""
-    rules = [rule for rule in rulebook.all_rules() if rule.topic is Topic.ENDING]
+    rules = [rule for rule in rulebook.all_rules() if rule.group is RuleGroup.ENDING]
     rules += [coverage.sandbox_refused, coverage.watching_failed, coverage.ended_without_a_cause]
     return rulebook.apply(arrange(job), rules)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-from ....catalogue.entries import (
+from ....catalogue.entries.resume import (
     resume_changes_dataset,
     resume_changes_mode,
     resume_differs,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from ....catalogue.entries import (
+from ....catalogue.entries.resume import (
     resume_loses_loss_scale,
     resume_loses_optimizer,
     resume_loses_schedule,

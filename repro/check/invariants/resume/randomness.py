@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ....catalogue.entries import resume_draws_alike, resume_loses_random_state
+from ....catalogue.entries.resume import resume_draws_alike, resume_loses_random_state
 from ....core.events.resume import TORCH_GENERATORS
 from ....core.text import some
 from ...finding import Verified

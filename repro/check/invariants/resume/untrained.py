@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ....catalogue.entries import resume_loses_average, resume_loses_weights
+from ....catalogue.entries.resume import resume_loses_average, resume_loses_weights
 from ....core.events.resume import Holder
 from ...finding import Finding, Limit, Verified
 from ...rule import Found

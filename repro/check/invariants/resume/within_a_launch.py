@@ -8,12 +8,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from ....catalogue.entries import load_matches_no_key, resume_loses_schedule
+from ....catalogue.entries.resume import load_matches_no_key, resume_loses_schedule
 from ....core.events.resume import Loaded, NoKeyMatched, OptimizerState, Saved, StateSeen
 from ....core.trace import Trace
 from ...evidence import Evidence
 from ...finding import Finding, Limit
-from ...rule import Found, Needs, Topic, rule
+from ...rule import Found, Needs, RuleGroup, rule
 from . import distances, optimizer
 from .steps import Checkpoint
 from .verified import without_repeats
@@ -22,7 +22,7 @@ from .verified import without_repeats
 CLOCK_SLACK = 1.0
 
 
-@rule(Topic.RESUME, Needs.A_RANK)
+@rule(RuleGroup.RESUME, Needs.A_RANK)
 def nothing_loaded(evidence: Evidence) -> Iterator[Found]:
     for miss in evidence.of(NoKeyMatched):
         summary = (
@@ -75,7 +75,7 @@ def _reloads(trace: Trace, rank: int) -> Iterator[Found]:
                         yield found
 
 
-@rule(Topic.RESUME)
+@rule(RuleGroup.RESUME)
 def state_comes_back(evidence: Evidence) -> Iterator[Found]:
     found = [each for rank in evidence.job.ranks for each in _reloads(rank.trace, rank.number)]
     if not found:

@@ -6,13 +6,13 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from ....catalogue.entries import unsharded_data
+from ....catalogue.entries.data import unsharded_data
 from ....core.events.backward import BackwardRan
 from ....core.events.samples import Evaluated, ShareRead
 from ....core.trace import Trace
 from ...evidence import Evidence
 from ...finding import Finding
-from ...rule import Found, Topic, rule
+from ...rule import Found, RuleGroup, rule
 from ...windows import Window
 from .loaders import advice_for, passes, repeats_on_purpose, training_epochs
 
@@ -130,7 +130,7 @@ def _in_a_later_step(evidence: Evidence) -> Finding | None:
     return None
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def same_batches(evidence: Evidence) -> Iterator[Found]:
     finding = _in_the_same_step(evidence)
     if not finding and all(epochs[0].began.iterable for epochs in training_epochs(evidence)):

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ....catalogue.entries import evaluation_padded, ranks_skip_different_batches, sampler_epoch_not_set, uneven_inputs
+from ....catalogue.entries.collectives import uneven_inputs
+from ....catalogue.entries.data import evaluation_padded, ranks_skip_different_batches, sampler_epoch_not_set
 from ....core.events.backward import BackwardRan
 from ....core.events.data import BatchDrawn, LoaderBuilt, LoaderExhausted, OutOfInputs, PassBegan
 from ....core.events.samples import EpochCompared, NextEpoch
@@ -17,7 +18,7 @@ from ....core.trace import Trace
 from ....launch.supervisor import Stop
 from ...evidence import Evidence
 from ...finding import Finding, Limit, Verified
-from ...rule import Found, Topic, rule
+from ...rule import Found, RuleGroup, rule
 from .loaders import passes, training_epochs
 
 # For each way in which an epoch repeats: what the loader does, and the advice if it is not the catalogue's.
@@ -35,7 +36,7 @@ _REPETITIONS = {
 }
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def epoch_repeats(evidence: Evidence) -> Iterator[Found]:
     moments = [moment for trace in evidence.traces for moment in trace.moments]
     compared = [(moment.step, moment.event) for moment in moments if isinstance(moment.event, EpochCompared)]
@@ -85,7 +86,7 @@ def _drift(by_rank: list[list[tuple[int, int]]]) -> int:
     return drift
 
 
-@rule(Topic.DATA, superseded_by=(uneven_inputs.BUG,))
+@rule(RuleGroup.DATA, superseded_by=(uneven_inputs.BUG,))
 def ranks_drift_apart(evidence: Evidence) -> Iterator[Found]:
     """A loop that starts its loader again never runs out, so this is a warning unless it was seen to end there."""
     if (evidence.job.stop is not Stop.ENOUGH and not evidence.job.finished) or evidence.of(OutOfInputs):
@@ -128,7 +129,7 @@ def _evaluation_loaders(trace: Trace) -> Iterator[PassBegan | LoaderBuilt]:
             yield built
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def evaluation_counts_padding(evidence: Evidence) -> Iterator[Found]:
     for loader in _evaluation_loaders(evidence.traces[0]):
         padding = loader.sharding.padding

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ....catalogue.entries import same_noise_on_all_ranks, unsharded_data, workers_share_generator
+from ....catalogue.entries.data import same_noise_on_all_ranks, unsharded_data, workers_share_generator
 from ....core.events.backward import BackwardRan
 from ....core.events.data import PassBegan
 from ....core.events.samples import NoiseDrawn, WorkersInStep
 from ....core.trace import Trace
 from ...evidence import Evidence
 from ...finding import Finding
-from ...rule import Found, Topic, rule
+from ...rule import Found, RuleGroup, rule
 
 
 def _noise_of_training(trace: Trace) -> dict[str | None, list[str]]:
@@ -29,7 +29,7 @@ def _noise_of_training(trace: Trace) -> dict[str | None, list[str]]:
     return found
 
 
-@rule(Topic.DATA, superseded_by=(unsharded_data.BUG,))
+@rule(RuleGroup.DATA, superseded_by=(unsharded_data.BUG,))
 def same_noise(evidence: Evidence) -> Iterator[Found]:
     first, *others = map(_noise_of_training, evidence.traces)
     for line, digests in first.items():
@@ -40,7 +40,7 @@ def same_noise(evidence: Evidence) -> Iterator[Found]:
             return
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def workers_draw_in_step(evidence: Evidence) -> Iterator[Found]:
     trained = {backward.feed.loader for backward in evidence.of(BackwardRan)}
     lines = {began.loader: began.location for began in evidence.of(PassBegan)}

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ....catalogue.entries import samples_left_out, split_differs_across_ranks, unsharded_data
+from ....catalogue.entries.data import samples_left_out, split_differs_across_ranks, unsharded_data
 from ....core.events.backward import BackwardRan
 from ....core.events.data import BatchDrawn
 from ....core.events.samples import Sample, ShareRead, Shuffled
 from ...evidence import Evidence, derived
 from ...finding import Finding, Limit, Verified
-from ...rule import Found, Topic, rule
+from ...rule import Found, RuleGroup, rule
 from .loaders import MOSTLY_DISTINCT, Epoch, advice_for, passes, repeats, repeats_on_purpose, training_epochs
 
 # Fewer equal contents than this may be the data's own duplicates, unless they are a tenth of all that was seen.
@@ -151,7 +151,7 @@ def _in_the_scripts_shuffles(evidence: Evidence) -> Finding | None:
     return None
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def shares_overlap(evidence: Evidence) -> Iterator[Found]:
     shares = _shares(evidence)
     finding = _in_the_whole_epoch(shares) if shares else None  # first, as it knows the cause best
@@ -168,7 +168,7 @@ def shares_overlap(evidence: Evidence) -> Iterator[Found]:
         yield Limit("whether the ranks share samples beyond the watched batches")
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def workers_overlap(evidence: Evidence) -> Iterator[Found]:
     """Each worker of an iterable dataset has the rank's whole stream, unless it splits that. They take turns."""
     for epoch, *_ in training_epochs(evidence):
@@ -182,7 +182,7 @@ def workers_overlap(evidence: Evidence) -> Iterator[Found]:
                 return
 
 
-@rule(Topic.DATA)
+@rule(RuleGroup.DATA)
 def sharded_too_often(evidence: Evidence) -> Iterator[Found]:
     for epoch, *_ in training_epochs(evidence):
         began, shards = epoch.began, epoch.began.sharding.replicas * epoch.began.dealt

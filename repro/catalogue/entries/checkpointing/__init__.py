@@ -1,0 +1,1 @@
+"""Activation checkpointing. Saved files are under ``resume``."""

@@ -1,0 +1,1 @@
+"""Ranks that call different collectives, or different numbers of them."""

@@ -1,0 +1,1 @@
+"""``torch.compile``, and DDP's Python reducer, which it uses."""

@@ -1,0 +1,1 @@
+"""DDP itself and its options."""

@@ -1,0 +1,1 @@
+"""GPUs, their drivers and their memory."""

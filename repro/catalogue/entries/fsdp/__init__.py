@@ -1,0 +1,1 @@
+"""FSDP1, FSDP2 and HSDP."""

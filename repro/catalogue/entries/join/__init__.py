@@ -1,0 +1,1 @@
+"""torch's ``Join``, for ranks with uneven inputs."""

@@ -1,0 +1,1 @@
+"""NCCL and the network between the ranks."""

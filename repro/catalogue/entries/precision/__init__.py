@@ -1,0 +1,1 @@
+"""Autocast and the gradient scaler."""

@@ -1,0 +1,1 @@
+"""Saving a run, loading it, and going on."""

@@ -1,0 +1,12 @@
+from ....core.outcome import Verdict
+from ...entry import Bug, Topic
+
+BUG = Bug(
+    id="clip-before-sync",
+    title="gradients are clipped before they are complete",
+    topic=Topic.SYNC,
+    symptom=Verdict.MISMATCH,
+    cause="Clipping is not linear, so the sum of clipped parts is not the clipped sum.",
+    trigger="Clipping after each micro-batch, or before an all-reduce by hand.",
+    advice="Clip once, directly before optimizer.step().",
+)
