@@ -12,7 +12,7 @@ from ..core.outcome import Verdict
 from ..versions import probes
 from ..versions.cache import Stack
 from ..versions.index import Release
-from ..versions.trial import Mishap, Result, Seen
+from ..versions.trial import EnvironmentFault, ProbeResult, Result
 from . import injection, job
 from .judge import judge
 from .sandbox import scratch
@@ -53,12 +53,12 @@ class CheckProbe:
     def unmet(self, release: Release) -> str:
         return ""
 
-    def run(self, stack: Stack, package: str, log: Path) -> Seen:
+    def run(self, stack: Stack, package: str, log: Path) -> ProbeResult:
         if skip := probes.import_failure(stack, package, log):
             return skip
         if problem := probes.runs_outside(self.command[0], stack):
             log.write_text(f"{problem}\n")
-            return Seen(Result.SKIPPED, problem)
+            return ProbeResult(Result.SKIPPED, problem)
         with _environ(probes.command_variables(stack, self.backend)), scratch.create() as place:
             injection.require_command(self.command, "ddp-repro bisect ... --check")
             watched = job.run(self.command, place, self.steps, self.timeout, (), self.access)
@@ -69,5 +69,5 @@ class CheckProbe:
         if judged.verdict is not Verdict.MATCH:
             probes.stop_if_disk_full(watched.output, log)
         if judged.verdict is Verdict.CRASH and "No module named" in judged.reason:
-            return Seen(Result.SKIPPED, probes.brief(detail), mishap=Mishap.MISSING_MODULE)
+            return ProbeResult(Result.SKIPPED, probes.brief(detail), mishap=EnvironmentFault.MISSING_MODULE)
         return probes.seen_as(judged.verdict, probes.brief(detail), symptom=bug or judged.verdict.value)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..catalogue import Bug
-from ..core.axes import Word
+from ..core.axes import StringEnum
 from ..core.outcome import Environment, Failure, Measure, Verdict
 
 
@@ -39,7 +39,7 @@ class Finding:
         return self.bug.id if self.bug else None
 
 
-class Doubt(Word):
+class Doubt(StringEnum):
     """The kinds of gap. Users name them in ``--allow``, so a value never changes."""
 
     NOT_WATCHED = "not-watched"

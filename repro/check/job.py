@@ -13,7 +13,7 @@ import psutil
 from ..core.events.nodes import LastLook, NodeState
 from ..core.events.process import End, Heartbeat
 from ..core.trace import read_event
-from ..launch.supervisor import News, ProcessTree, Stop, supervise
+from ..launch.supervisor import JobStatus, ProcessTree, Stop, supervise
 from . import injection, records
 from .nodes import Nodes
 from .probes import start
@@ -35,34 +35,38 @@ _OUTPUT_BYTES = 1 << 20  # from the end: room for every rank's traceback
 HasEnough = Callable[[NodeState, SandboxedCommand], bool]
 
 
-def _news(states: Sequence[NodeState], stalls: StallDetector) -> News:
+def _news(states: Sequence[NodeState], stalls: StallDetector) -> JobStatus:
     """Of the whole job. A rank may wait for one that is busy on another node, so no node can tell a hang alone."""
     running: list[Heartbeat] = []
     for state in states:
         running += state.running
     steps = sum(state.steps for state in states)
     if any(state.refused for state in states):
-        return News(Stop.REFUSED, _LAST_STEP_SECONDS, steps)
+        return JobStatus(Stop.REFUSED, _LAST_STEP_SECONDS, steps)
     # A launch script may leave its ranks running in the background.
     if all(state.status is not None for state in states) and not running:
-        return News(Stop.EXITED)
+        return JobStatus(Stop.EXITED)
     if any(state.failed for state in states):
-        return News(Stop.FAILED, _GRACE_SECONDS, steps)
+        return JobStatus(Stop.FAILED, _GRACE_SECONDS, steps)
     # A script that is not distributed has no rank, and parks too.
     if any(state.parked for state in states) and all(heartbeat.status.parked for heartbeat in running):
         statuses = [heartbeat.status for heartbeat in running]
         if statuses and all(each.experimenting and time.time() - each.advanced < _AHEAD_SECONDS for each in statuses):
-            return News(progress=sum(each.progress for each in statuses))
+            return JobStatus(progress=sum(each.progress for each in statuses))
         if any(each.experimenting for each in statuses):  # it may be a moment behind the others
-            return News(Stop.ENOUGH, _GRACE_SECONDS)
+            return JobStatus(Stop.ENOUGH, _GRACE_SECONDS)
         looking_ahead = statuses and all(each.ahead for each in statuses)  # none can go on without the others
-        return News(Stop.ENOUGH, _AHEAD_SECONDS if looking_ahead else 0.0)
+        return JobStatus(Stop.ENOUGH, _AHEAD_SECONDS if looking_ahead else 0.0)
     if any(state.status for state in states):
-        return News(Stop.EXITED, _GRACE_SECONDS, steps)
+        return JobStatus(Stop.EXITED, _GRACE_SECONDS, steps)
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
     missing = len({rank for state in states for rank in state.ranks}) < states[0].world
     cut_off = any(state.cut_off for state in states)
-    return News(Stop.STALLED) if stalls.stalled(running, used, processes, missing, cut_off) else News(progress=steps)
+    return (
+        JobStatus(Stop.STALLED)
+        if stalls.stalled(running, used, processes, missing, cut_off)
+        else JobStatus(progress=steps)
+    )
 
 
 class _RunningJob:
@@ -81,16 +85,16 @@ class _RunningJob:
         self._gone: dict[int, float] = {}
         self.nodes = Nodes(folder)
 
-    def listen(self, seconds: float) -> News:
+    def listen(self, seconds: float) -> JobStatus:
         time.sleep(min(seconds, _POLL_SECONDS))
         self.look()
         own = self._state()
         self._reporter.update(own, time.monotonic() - self._started)
         states = self.nodes.compare_notes(own)
         if self.nodes.is_guest:  # the head keeps the time too
-            return News(self.nodes.stop, progress=time.monotonic())
+            return JobStatus(self.nodes.stop, progress=time.monotonic())
         if self._has_enough(own, self._launcher):
-            return News(Stop.ENOUGH)
+            return JobStatus(Stop.ENOUGH)
         return _news(states, self.stalls)
 
     def _state(self) -> NodeState:

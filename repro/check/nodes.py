@@ -21,7 +21,7 @@ from ..core.errors import CannotRun
 from ..core.events import Event
 from ..core.events.nodes import LastLook, LastLooks, Listeners, NodeState, WatchEnded
 from ..core.trace import decode, encode
-from ..launch import links
+from ..launch import connections
 from ..launch.supervisor import Stop
 from .probes import rendezvous
 
@@ -89,8 +89,8 @@ class Nodes:
         if self._listener:
             with contextlib.suppress(*_BROKEN):
                 while True:
-                    link = links.admit(self._listener, self._key)
-                    links.set_patience(link, _SILENCE_SECONDS)
+                    link = connections.admit(self._listener, self._key)
+                    connections.set_timeout(link, _SILENCE_SECONDS)
                     self._guests[link] = None
         with _or_no_verdict():
             for link in self._guests:
@@ -145,8 +145,8 @@ class Nodes:
             self._called = True
             host, port, key = invitation.read_text().split()
             with contextlib.suppress(*_BROKEN):  # then the ranks wait in vain, which is inconclusive
-                self._head = links.call(host, int(port), key, _CALL_SECONDS)
-                links.set_patience(self._head, _SILENCE_SECONDS)
+                self._head = connections.call(host, int(port), key, _CALL_SECONDS)
+                connections.set_timeout(self._head, _SILENCE_SECONDS)
         if self._head and not self.stop:
             with _or_no_verdict():
                 self._head.send_bytes(encode(own))
@@ -174,13 +174,13 @@ class Nodes:
         folders = [self._folder if n == own else self._folder / f"node{n}" for n in range(len(self._looks.looks))]
         with _or_no_verdict():
             if self._head:
-                links.send_files(self._head, self._folder, _RECORDS)
+                connections.send_files(self._head, self._folder, _RECORDS)
                 for folder in folders[:own] + folders[own + 1 :]:
-                    links.receive_files(self._head, folder, _RECORDS)
+                    connections.receive_files(self._head, folder, _RECORDS)
             for link, theirs in zip(self._guests, folders[1:]):
-                links.receive_files(link, theirs, _RECORDS)
+                connections.receive_files(link, theirs, _RECORDS)
             for link, theirs in zip(self._guests, folders[1:]):
                 for folder in folders:
                     if folder != theirs:
-                        links.send_files(link, folder, _RECORDS)
+                        connections.send_files(link, folder, _RECORDS)
         return list(zip(self._looks.looks, folders))

@@ -76,7 +76,7 @@ def _place_of_measure(measure: Measure) -> tuple[bool, int, int]:
 
 
 def ruling(standing: Iterable[Found]) -> Ruling:
-    """Only the first sighting of a bug is kept, and no warning of a bug that is also a finding."""
+    """Only the first finding of a bug is kept, and no warning of a bug that is also a finding."""
     findings, gaps, limits, measures = [], [], [], []
     verified = []
     warnings: dict[Bug | None, Finding] = {}

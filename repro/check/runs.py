@@ -27,8 +27,8 @@ from .watched import WatchedJob
 
 MOST_RETRIES = 3  # each costs a whole run, and a script seldom has more bugs with a fix
 # A further launch may wait for a rank that never comes. It gets these seconds, and so many times what the first took.
-_LEAST_PATIENCE = 20.0
-_PATIENCE = 3
+_LEAST_TIMEOUT = 20.0
+_TIMEOUT_FACTOR = 3
 
 # Given the number of steps and more variables for the ranks, it launches the job.
 _Launch = Callable[[int, Mapping[str, str]], WatchedJob]
@@ -55,17 +55,19 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
         watched = dataclasses.replace(watched, trial=trial)
     references = {}
     if in_question or trials.clips_by_the_script(evidence):
-        references["alone"] = "on made-up gradients", {variables.TRIAL: ""}
+        references["single_process"] = "on made-up gradients", {variables.TRIAL: ""}
     if is_cut(evidence):
         references["uncut"] = "with the whole model", {variables.FIRST_STEP: "1"}
     for field, (how, told) in references.items():
         if watched.sandboxes > 1:
-            return dataclasses.replace(watched, why_not_alone="the job runs on several nodes")
+            return dataclasses.replace(watched, why_no_single_process="the job runs on several nodes")
         say(f"running one process {how}, as a reference")
-        alone = launch(trials.steps_for(evidence, rounds=1), {variables.ALONE: "1", **told})
-        watched = dataclasses.replace(watched, **{field: alone})  # type: ignore[arg-type]
-        for error in [*alone.errors, *(rank.error for rank in alone.ranks if rank.error)]:
-            return dataclasses.replace(watched, why_not_alone=f"alone, the script fails with {error.type}")
+        single_process = launch(trials.steps_for(evidence, rounds=1), {variables.SINGLE_PROCESS: "1", **told})
+        watched = dataclasses.replace(watched, **{field: single_process})  # type: ignore[arg-type]
+        for error in [*single_process.errors, *(rank.error for rank in single_process.ranks if rank.error)]:
+            return dataclasses.replace(
+                watched, why_no_single_process=f"as one process, the script fails with {error.type}"
+            )
     if watched.uncut and watched.uncut.ranks and any(first.drew_random_numbers for first in evidence.of(FirstStep)):
         say("running the ranks' first step without dropout")
         ranks = launch(trials.steps_for(evidence, rounds=1), {variables.FIRST_STEP: "1"})
@@ -85,12 +87,12 @@ def _once(
     with contextlib.ExitStack() as folders:
         first, began = folders.enter_context(scratch.create()), time.monotonic()
         watched = as_it_ran = job.run(command, first, steps, timeout, fixes, access, say)
-        patience = min(timeout, _LEAST_PATIENCE + _PATIENCE * (time.monotonic() - began))
+        further_timeout = min(timeout, _LEAST_TIMEOUT + _TIMEOUT_FACTOR * (time.monotonic() - began))
         judged = judge(watched)
         if judged.failures or not judged.steps or len(watched.ranks) < judged.world_size:
             return judged
 
-        def again(steps: int, told: Mapping[str, str], timeout: float = patience) -> WatchedJob:
+        def again(steps: int, told: Mapping[str, str], timeout: float = further_timeout) -> WatchedJob:
             return job.run(command, folders.enter_context(scratch.create()), steps, timeout, fixes, access, extra=told)
 
         if not judged.findings:

@@ -19,7 +19,7 @@ _Held = TypeVar("_Held")
 _FEW_STEPS = 6  # as long as the ranks follow values
 # As for a single graph: fused kernels round differently, and in 16 bits they skip most of the roundings.
 _BOUND = 2e-2
-_COARSE_BOUND = 0.2
+_LOW_PRECISION_BOUND = 0.2
 
 
 def hides_its_loss(evidence: Evidence) -> bool:
@@ -63,7 +63,7 @@ def first_gradients(evidence: Evidence) -> Measure | None:
     plain = uncompiled(evidence)
     if not plain or not plain.steps or len(plain.traces) != len(evidence.traces):
         return None
-    coarse = any(first.coarse for first in evidence.of(FirstLoss))
+    low_precision = any(first.low_precision for first in evidence.of(FirstLoss))
     measures = []
     for rank, (window, plain_window) in enumerate(zip(evidence.steps[0], plain.steps[0])):
         if _start(window, evidence.traces[rank]) != _start(plain_window, plain.traces[rank]):
@@ -73,16 +73,16 @@ def first_gradients(evidence: Evidence) -> Measure | None:
         seen, wanted = window.backwards[0], plain_window.backwards[0]
         if not _fed_alike(seen, wanted):
             return None
-        measures.append(_compare(seen, wanted, coarse))
+        measures.append(_compare(seen, wanted, low_precision))
     return max(measures, key=lambda measure: measure.error)
 
 
-def _compare(seen: BackwardRan, wanted: BackwardRan, coarse: bool) -> Measure:
+def _compare(seen: BackwardRan, wanted: BackwardRan, low_precision: bool) -> Measure:
     # A graph gives zeros where eager mode gives no gradient.
     ours, theirs = _by_plain_name(seen.own), _by_plain_name(wanted.own)
     ours = {name: held for name, held in ours.items() if held.norm or name in theirs}
     theirs = {name: held for name, held in theirs.items() if held.norm or name in ours}
-    floor = (10 if coarse else 1) * parity.GRADIENT_FLOOR * math.hypot(*(held.norm for held in theirs.values()))
+    floor = (10 if low_precision else 1) * parity.GRADIENT_FLOOR * math.hypot(*(held.norm for held in theirs.values()))
     reference = Trace((Step(theirs, norms={name: max(held.norm, floor) for name, held in theirs.items()}),))
-    bound = _COARSE_BOUND if coarse else _BOUND
+    bound = _LOW_PRECISION_BOUND if low_precision else _BOUND
     return parity.compare_gradients([Trace((Step(ours),))], reference, Comparison.REPLAY, bound)[0]

@@ -64,10 +64,10 @@ class WatchedJob:
     uncompiled: WatchedJob | None = None  # a second run, without torch.compile
     redealt: WatchedJob | None = None  # one that deals a batch again, if this one ended before it could
     trial: WatchedJob | None = None  # the ranks on made-up gradients
-    alone: WatchedJob | None = None  # one process on the same
+    single_process: WatchedJob | None = None  # one process on the same
     uncut: WatchedJob | None = None  # one process on its own samples
     without_dropout: WatchedJob | None = None  # the ranks' first step, to compare with that
-    why_not_alone: str = ""
+    why_no_single_process: str = ""
 
     @property
     def finished(self) -> bool:

@@ -8,7 +8,7 @@ import functools
 from ..core.errors import CannotRun
 from ..matrix.bug_probe import BugProbe
 from ..report import history as report
-from ..versions.history import DEFAULT_RELEASES, Survey, history
+from ..versions.history import DEFAULT_RELEASES, HistoryRequest, history
 from ..versions.trial import History, Result
 from .files import add_json_option, write_json
 from .searching import add_search_options, searching
@@ -31,11 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     probe_for = functools.partial(BugProbe, timeout=options.timeout, backend=options.backend)
-    survey = Survey(
+    asked = HistoryRequest(
         options.package, options.versions, options.bug, tuple(options.others), probe_for, tuple(options.keep)
     )
     with searching() as builder:
-        found = history(survey, builder)
+        found = history(asked, builder)
     try:
         print(report.text(found), flush=True)
     finally:  # a closed pipe must not cost the result of a long run
@@ -45,9 +45,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _exit_status(found: History) -> int:
     results = set()
-    for sighting in found.sightings:
-        if sighting.surprising:
+    for entry in found.entries:
+        if entry.surprising:
             return 1
-        results.add(sighting.trial.result)
+        results.add(entry.trial.result)
     unproved = Result.SKIPPED in results or Result.CHANGED in results or results == {Result.UNSUPPORTED}
     return CannotRun.exit_status if unproved else 0

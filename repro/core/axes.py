@@ -19,7 +19,7 @@ Release = Tuple[int, ...]
 _LONGEST_QUOTE = 80
 
 
-class Word(str, Enum):
+class StringEnum(str, Enum):
     """An enum that prints as its value on every Python."""
 
     def __str__(self) -> str:
@@ -147,7 +147,7 @@ class Choice(Axis):
 
     def __init__(
         self,
-        default: Word,
+        default: StringEnum,
         evidence: Evidence,
         *,
         labels: Mapping[Any, str] | None = None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping
 
 from . import resume_axes
-from .axes import Axis, Choice, Count, DdpSwitch, Flag, NameOrFactory, Switch, Word, plain
+from .axes import Axis, Choice, Count, DdpSwitch, Flag, NameOrFactory, StringEnum, Switch, plain
 from .errors import BadInput, unknown
 from .graph import GRAPH, is_a_graph
 from .observed import Observed
@@ -22,7 +22,7 @@ def _took_every_micro_batch(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Checkpointing(Word):
+class Checkpointing(StringEnum):
     NONE = "none"
     REENTRANT = "reentrant"
     NON_REENTRANT = "non_reentrant"
@@ -35,7 +35,7 @@ def _recomputed(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Optimization(Word):
+class Optimization(StringEnum):
     AUTOMATIC = "automatic"
     MANUAL = "manual"
     MANUAL_NO_SYNC = "manual_no_sync"
@@ -57,7 +57,7 @@ def _synced_when_due(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Precision(Word):
+class Precision(StringEnum):
     FP32 = "32-true"
     BF16 = "bf16-mixed"
     FP16 = "16-mixed"
@@ -86,7 +86,7 @@ def _ran_through_the_wrapper(cell: Cell, observed: Observed) -> str:
     return "" if all(rank.wrapping.mesh for rank in observed.ranks) else "the model never ran through DDP"
 
 
-class Framework(Word):
+class Framework(StringEnum):
     LIGHTNING = "lightning"
     TORCH = "torch"
     FABRIC = "fabric"
@@ -119,7 +119,7 @@ def _spanned_the_ranks(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Buckets(Word):
+class Buckets(StringEnum):
     ONE = "one"
     MANY = "many"
 
@@ -137,7 +137,7 @@ def _filled_the_buckets(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Strategy(Word):
+class Strategy(StringEnum):
     DDP = "ddp"
     FSDP2 = "fsdp2"
     HSDP = "hsdp"
@@ -149,7 +149,7 @@ def _sharded_so(cell: Cell, observed: Observed) -> str:
     return "" if seen is cell.strategy else f"the strategy was {seen}, not {cell.strategy}"
 
 
-class ShardedUnits(Word):
+class ShardedUnits(StringEnum):
     LAYER = "layer"
     MODEL = "model"
 
@@ -163,7 +163,7 @@ def _had_those_units(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Optimizer(Word):
+class Optimizer(StringEnum):
     LOCAL = "local"
     ZERO = "zero"
 
@@ -175,7 +175,7 @@ def _stepped_with_it(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class CommHook(Word):
+class CommHook(StringEnum):
     NONE = "none"
     ALLREDUCE = "allreduce"
     FP16_COMPRESS = "fp16_compress"
@@ -191,7 +191,7 @@ def _reduced_through_it(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class UnevenInputs(Word):
+class UnevenInputs(StringEnum):
     NONE = "none"
     JOIN = "join"
     JOIN_ACTIVE = "join_active"
@@ -205,7 +205,7 @@ def _last_rank_ran_out(cell: Cell, observed: Observed) -> str:
     return ""
 
 
-class Compile(Word):
+class Compile(StringEnum):
     NONE = "none"
     DDP_OPTIMIZER = "ddp_optimizer"
     PYTHON_REDUCER = "python_reducer"
@@ -382,7 +382,7 @@ class Cell:
         settings = {}
         for name in AXES:
             value = getattr(self, name)
-            settings[name] = value.value if isinstance(value, Word) else value
+            settings[name] = value.value if isinstance(value, StringEnum) else value
         return settings
 
     def changed(self, settings: Mapping[str, Any]) -> Cell:

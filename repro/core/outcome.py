@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Mapping
 
-from .axes import Word
+from .axes import StringEnum
 from .cell import Cell
 from .projection import Projection
 
 
-class Verdict(Word):
+class Verdict(StringEnum):
     MATCH = "match"
     MISMATCH = "mismatch"
     CRASH = "crash"
@@ -95,7 +95,7 @@ PEER_LOST = re.compile(
 _CAUSED = "The above exception was the direct cause of the following exception"
 
 
-class Ending(Word):
+class Ending(StringEnum):
     """How a rank ended, when it did not return."""
 
     RAISED = "raised"
@@ -126,7 +126,7 @@ class Failure:
         return error[0].strip() if chained and error else ""
 
 
-class Comparison(Word):
+class Comparison(StringEnum):
     RANK_GRADIENTS = "rank_gradients"
     RANK_WEIGHTS = "rank_weights"
     REPLAY = "replay"
@@ -227,7 +227,7 @@ class Shard:
     selection: str
 
 
-class Expectation(Word):
+class Expectation(StringEnum):
     CATALOGUE = "catalogue"  # each cell does what the catalogue predicts, and matches with its fixes
     MATCH = "match"  # each cell that can run matches, without fixes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .axes import Word
+from .axes import StringEnum
 from .observed import Observed
 
 RANKS_OF_A_PIPELINE = 2
@@ -14,7 +14,7 @@ BLOCKS = 4
 MICRO_BATCHES = 4
 
 
-class Pipeline(Word):
+class Pipeline(StringEnum):
     NONE = "none"
     GPIPE = "gpipe"
     ONE_F_ONE_B = "1f1b"

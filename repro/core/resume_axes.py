@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .axes import Word
+from .axes import StringEnum
 from .observed import Observed
 
 # The save is in the second, since a run that starts again by mistake is right for the first. The third shows whether
@@ -13,7 +13,7 @@ EPOCHS = 3
 STEPS_AN_EPOCH = 4
 
 
-class Resume(Word):
+class Resume(StringEnum):
     NONE = "none"
     MID_EPOCH = "mid_epoch"
     EPOCH_END = "epoch_end"
@@ -32,7 +32,7 @@ def went_on_from_a_save(cell: Any, observed: Observed) -> str:
     return ""
 
 
-class Saving(Word):
+class Saving(StringEnum):
     USUAL = "usual"
     DCP = "dcp"
 
@@ -42,7 +42,7 @@ def saved_so(cell: Any, observed: Observed) -> str:
     return "" if seen is cell.saving else f"the checkpoint was saved as {seen}, not as {cell.saving}"
 
 
-class Loader(Word):
+class Loader(StringEnum):
     PLAIN = "plain"
     STATEFUL = "stateful"
     ITERABLE = "iterable"

@@ -1,4 +1,4 @@
-"""What the survey measures of a workload, and from which the catalogue predicts its cells."""
+"""What is measured of a workload before its cells run. The catalogue predicts those from it."""
 
 from dataclasses import dataclass
 

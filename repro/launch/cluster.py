@@ -21,14 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import CannotRun
-from . import links
+from . import connections
 from .group import GRACE, RankReport
 from .inside.job import Job, Named, Store
 from .launcher import Launcher
 from .server import ForkServer
 from .supervisor import supervise
 
-_MEETING_SECONDS = 600.0  # another node may be building its stack
+_RENDEZVOUS_SECONDS = 600.0  # another node may be building its stack
 _SILENCE_SECONDS = 120.0  # beyond a job's timeout, before a node counts as lost
 _ADVICE = "See that node's log, then run the job again with --resume."
 
@@ -64,8 +64,8 @@ def node_of_this_process() -> Node | None:
 
 
 def _meet(launcher: Launcher, node: Node, message: str | None) -> str:
-    call = Named(".launch.inside.meeting:exchange"), node.store, message, _MEETING_SECONDS
-    launch = launcher.run(*call, world_size=1, group=False, backend="gloo", timeout=_MEETING_SECONDS + 10)
+    call = Named(".launch.inside.rendezvous:exchange"), node.store, message, _RENDEZVOUS_SECONDS
+    launch = launcher.run(*call, world_size=1, group=False, backend="gloo", timeout=_RENDEZVOUS_SECONDS + 10)
     if launch.failures:
         raise CannotRun(f"node {node.index} did not meet node 0 in torchrun's store: {launch.failures[0].text}")
     return launch.values()[0]
@@ -85,7 +85,7 @@ def _run_share(launcher: Launcher, link: connection.Connection, job: Job, ranks:
             _receive(link, node)  # the ranks stay up until those of every node have ended
             reports = group.finish()
         link.send(reports)
-        links.send_files(link, folder)
+        connections.send_files(link, folder)
 
 
 def _work(launcher: Launcher, link: connection.Connection, node: Node) -> None:
@@ -107,7 +107,7 @@ def serve(launcher: Launcher, node: Node) -> None:
     environment = launcher.environment
     port, key = _meet(launcher, node, None).split()
     try:
-        link = links.call(node.store.host, int(port), key, int(_MEETING_SECONDS))
+        link = connections.call(node.store.host, int(port), key, int(_RENDEZVOUS_SECONDS))
         link.send((node.index, environment, _gpu_keys(launcher)))
         _work(launcher, link, node)
     except (EOFError, OSError) as error:
@@ -167,7 +167,7 @@ class Head(Launcher):
         return super().preload(required, optional)
 
     def _gather(self) -> None:
-        key, deadline = secrets.token_hex(32), time.monotonic() + _MEETING_SECONDS
+        key, deadline = secrets.token_hex(32), time.monotonic() + _RENDEZVOUS_SECONDS
         self._gpus_of_nodes += _gpu_keys(self)
         # Only on the address that torchrun's own traffic uses.
         with socket.create_server((self._node.store.host, 0), backlog=self._node.count) as listener:
@@ -182,7 +182,7 @@ class Head(Launcher):
                         "--master-addr an address of node 0 that every node can reach."
                     )
                 with contextlib.suppress(OSError, AuthenticationError, EOFError):
-                    link = links.admit(listener, key)
+                    link = connections.admit(listener, key)
                     index, theirs, gpus = link.recv()
                     self._gpus_of_nodes += gpus
                     self._links[index] = link
@@ -234,7 +234,7 @@ class Head(Launcher):
             spread = dataclasses.replace(job, store=store, crowded=self.gpu_count < len(self._gpus_of_nodes))
             for index, ranks in shares.items():
                 self._tell(index, (spread, ranks, list(self._modules)))
-            self._hear(nodes, _MEETING_SECONDS)
+            self._hear(nodes, _RENDEZVOUS_SECONDS)
             for index in nodes:
                 self._tell(index, "start")
             settled = self._hear(nodes, job.timeout + _SILENCE_SECONDS, until_failure=True)
@@ -244,5 +244,5 @@ class Head(Launcher):
             answers = self._hear(nodes, job.timeout + _SILENCE_SECONDS)
             for index in nodes:
                 with self._reading_from(index):
-                    links.receive_files(self._links[index], folder or discarded)
+                    connections.receive_files(self._links[index], folder or discarded)
         return sorted(itertools.chain(*answers.values()), key=lambda report: report.rank)

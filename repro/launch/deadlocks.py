@@ -10,7 +10,7 @@ import psutil
 from .inside.job import RankFiles
 
 
-class Watch(Protocol):
+class DeadlockDetector(Protocol):
     """It is a deadlock once ``nothing_moved`` has held at every look for ``seconds``."""
 
     seconds: float

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.outcome import PEER_LOST
-from .deadlocks import Watch
-from .inside.job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat
+from .deadlocks import DeadlockDetector
+from .inside.job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankContext, RankFiles
 from .server import ForkServer
-from .supervisor import News, Stop
+from .supervisor import JobStatus, Stop
 
 # After a failure, the other ranks get this long to fail too, so that their tracebacks are kept.
 GRACE = 0.25
@@ -119,7 +119,7 @@ class Group:
     Without a ``watch``, only the timeout ends a deadlock.
     """
 
-    def __init__(self, server: ForkServer, folder: Path, interrupt: int, watch: Watch | None) -> None:
+    def __init__(self, server: ForkServer, folder: Path, interrupt: int, watch: DeadlockDetector | None) -> None:
         self._watch, self._deadlocked = watch, False
         self.server_died = False
         self._server, self._folder, self._interrupt = server, folder, interrupt
@@ -136,17 +136,17 @@ class Group:
             while self._readers:
                 os.close(self._readers.popitem()[0])
 
-    def start(self, seats: Iterable[Seat]) -> None:
-        for seat in seats:
-            rank = _Rank(RankFiles(self._folder, seat.rank))
-            rank.files.seat.write_bytes(pickle.dumps(seat, PICKLE_PROTOCOL))
+    def start(self, contexts: Iterable[RankContext]) -> None:
+        for context in contexts:
+            rank = _Rank(RankFiles(self._folder, context.rank))
+            rank.files.context.write_bytes(pickle.dumps(context, PICKLE_PROTOCOL))
             theirs = []
             for reader in (rank.hear, rank.stdout.add, rank.stderr.add):
                 read, write = os.pipe()
                 self._readers[read] = reader
                 theirs.append(write)
             try:
-                self._server.request({"folder": str(self._folder), "rank": seat.rank}, theirs)
+                self._server.request({"folder": str(self._folder), "rank": context.rank}, theirs)
             except OSError:
                 self.server_died = True
             finally:
@@ -162,20 +162,20 @@ class Group:
     def succeeded(self) -> bool:
         return all(isinstance(rank.result, bytes) for rank in self._ranks)
 
-    def listen(self, seconds: float) -> News:
+    def listen(self, seconds: float) -> JobStatus:
         ready = self._read(min(seconds, _NAP_SECONDS), [self._interrupt])
         if self._interrupt in ready:
-            return News(Stop.INTERRUPTED)
+            return JobStatus(Stop.INTERRUPTED)
         if self.server_died or all(rank.ended for rank in self._ranks):
-            return News(Stop.EXITED)
+            return JobStatus(Stop.EXITED)
         failed = [rank for rank in self._ranks if rank.failed]
         if failed:
-            return News(Stop.FAILED, _GRACE_FOR_A_CAUSE if all(rank.lost_a_peer for rank in failed) else GRACE)
+            return JobStatus(Stop.FAILED, _GRACE_FOR_A_CAUSE if all(rank.lost_a_peer for rank in failed) else GRACE)
         started = {rank.pid: rank.files for rank in self._ranks if rank.pid}
         if not self._watch or len(started) < len(self._ranks):
-            return News()
+            return JobStatus()
         self._deadlocked = not ready and self._watch.nothing_moved(started)
-        return News(Stop.STALLED, self._watch.seconds) if self._deadlocked else News()
+        return JobStatus(Stop.STALLED, self._watch.seconds) if self._deadlocked else JobStatus()
 
     def finish(self) -> list[RankReport]:
         """Take the stack of each rank that still runs, and end them all."""

@@ -23,15 +23,15 @@ from .blame import blame
 from .calls import pack, rewritten_modules
 from .group import Group, RankReport
 from .inside import rehearsal
-from .inside.job import Job, Named, Seat
+from .inside.job import Job, Named, RankContext
 from .inside.machine import Cards
 from .server import ForkServer, environment_for
 from .supervisor import supervise
 
 DEFAULT_TIMEOUT = 120.0
-PATIENCE = "DDP_REPRO_PREFLIGHT_SECONDS"
+PREFLIGHT_VARIABLE = "DDP_REPRO_PREFLIGHT_SECONDS"
 # CUDA and NCCL start in a few seconds. With the imports before it, a hang is then reported within a minute.
-_PATIENCE_SECONDS = 30
+_PREFLIGHT_SECONDS = 30
 _TORCH = ("torch", "torch.distributed")
 # DDP and the optimizers import these on first use, which would cost every rank a second. Old torch lacks them.
 _WARM = ("torch._dynamo", "torch.distributed._shard", "numpy.random")
@@ -78,19 +78,19 @@ def labelled(rank: int, text: str) -> str:
     return "".join(f"[rank {rank}] {line}\n" for line in text.splitlines())
 
 
-def patience() -> float:
+def preflight_seconds() -> float:
     """How long the driver and the backend get for their first answer."""
-    text = os.environ.get(PATIENCE, str(_PATIENCE_SECONDS))
+    text = os.environ.get(PREFLIGHT_VARIABLE, str(_PREFLIGHT_SECONDS))
     if not text.isdecimal() or not int(text):
-        raise BadInput(f"{PATIENCE} is {text!r}. Set it to a whole number of seconds above 0, or unset it.")
+        raise BadInput(f"{PREFLIGHT_VARIABLE} is {text!r}. Set it to a whole number of seconds above 0, or unset it.")
     return float(text)
 
 
-def _deadlock_watch(job: Job) -> deadlocks.Watch | None:
+def _deadlock_watch(job: Job) -> deadlocks.DeadlockDetector | None:
     """Only of a built-in workload is it known that it never sleeps, and that no call of it takes long."""
     if not (job.small and job.group) or job.store:
         return None
-    return deadlocks.AllAsleep() if job.backend == "gloo" else deadlocks.AllStandingStill(patience())
+    return deadlocks.AllAsleep() if job.backend == "gloo" else deadlocks.AllStandingStill(preflight_seconds())
 
 
 class Launcher:
@@ -211,7 +211,7 @@ class Launcher:
         group: bool = True,
         **placement: Any,
     ) -> Launch:
-        """Call ``function(*args)`` on each rank. A rank finds ``folder`` and its device in ``inside.rank.seat()``.
+        """Call ``function(*args)`` on each rank. A rank finds ``folder`` and its device in ``rank_context()``.
 
         Give the function as ``Named`` if importing its module here would import torch. ``placement`` sets
         further fields of the ``Job``.
@@ -245,7 +245,7 @@ class Launcher:
             places = self._places(job, ranks, stack)
             own = stack.enter_context(self.folder())
             group = stack.enter_context(Group(server, own, interrupt, _deadlock_watch(job)))
-            group.start(self._seats(job, dict(zip(ranks, places)), folder or own))
+            group.start(self._contexts(job, dict(zip(ranks, places)), folder or own))
             yield group
 
     def _places(self, job: Job, ranks: Sequence[int], held: contextlib.ExitStack) -> list[_Place]:
@@ -263,7 +263,7 @@ class Launcher:
             )
         return devices.place(ranks, leased)
 
-    def _seats(self, job: Job, places: Mapping[int, _Place], folder: Path) -> Iterator[Seat]:
+    def _contexts(self, job: Job, places: Mapping[int, _Place], folder: Path) -> Iterator[RankContext]:
         shared = {**job.defaults, **self._variables()}
         path = None if self._python else tuple(sys.path)
         if job.store is None or job.store.host == "localhost" or job.store.host.startswith("127."):
@@ -273,7 +273,7 @@ class Launcher:
             if job.group:
                 environ |= {"RANK": str(rank), "WORLD_SIZE": str(job.world_size)}
                 environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(len(places))}
-            yield Seat(job, rank, device, str(folder), os.getcwd(), environ, path)
+            yield RankContext(job, rank, device, str(folder), os.getcwd(), environ, path)
 
     def _variables(self) -> dict[str, str]:
         return environment_for(self._python, self._environ)
@@ -301,11 +301,11 @@ class Launcher:
     @functools.cached_property
     def _cards(self) -> Cards:
         find = Named(f"{_MACHINE}:find_cards")
-        launch = self.run(find, world_size=1, timeout=patience(), backend="gloo", group=False, sees_gpus=True)
+        launch = self.run(find, world_size=1, timeout=preflight_seconds(), backend="gloo", group=False, sees_gpus=True)
         if launch.failures:
             raise BackendBroken(
                 f"CUDA does not start on this machine: {launch.failures[0].text}\n"
                 f"Check that nvidia-smi works, and shows the CUDA version of this torch or a later one. If CUDA is "
-                f"only slow to start, raise {PATIENCE}. To run on CPU, use --backend gloo."
+                f"only slow to start, raise {PREFLIGHT_VARIABLE}. To run on CPU, use --backend gloo."
             )
         return launch.values()[0]

@@ -9,7 +9,7 @@ from ..core.outcome import Ending
 from ..core.text import shortened
 from . import devices
 from .inside.job import Named
-from .launcher import PATIENCE, Launch, Launcher, patience
+from .launcher import PREFLIGHT_VARIABLE, Launch, Launcher, preflight_seconds
 
 _MOST_WARNINGS = 4
 _LONGEST_REASON = 1500
@@ -34,7 +34,7 @@ _NEXT_STEPS = (
 )
 _AFTER_A_HANG = (
     "Try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for NCCL's own account. Between nodes, set NCCL_SOCKET_IFNAME. "
-    f"If this machine is only slow to start CUDA, raise {PATIENCE}."
+    f"If this machine is only slow to start CUDA, raise {PREFLIGHT_VARIABLE}."
 )
 _OTHERWISE = "Check that nvidia-smi works, and run again with NCCL_DEBUG=INFO for NCCL's own account."
 
@@ -64,7 +64,7 @@ def preflight(launcher: Launcher, largest_world: int = 2) -> None:
 
 def _try(launcher: Launcher, ranks: int) -> Launch:
     exercise = Named(".launch.inside.machine:exercise")
-    return launcher.run(exercise, world_size=ranks, timeout=patience(), defaults={"NCCL_DEBUG": "WARN"})
+    return launcher.run(exercise, world_size=ranks, timeout=preflight_seconds(), defaults={"NCCL_DEBUG": "WARN"})
 
 
 def _account(launcher: Launcher, launch: Launch) -> str:

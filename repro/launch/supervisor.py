@@ -32,7 +32,7 @@ class Stop(Enum):
 
 
 @dataclass(frozen=True)
-class News:
+class JobStatus:
     """``stop`` takes effect once it has stood for ``grace`` seconds, in which peers can show what became of them.
 
     The timeout starts again whenever ``progress`` changes.
@@ -44,24 +44,24 @@ class News:
 
 
 class Supervised(Protocol):
-    def listen(self, seconds: float) -> News:
+    def listen(self, seconds: float) -> JobStatus:
         """Wait at most this long for something to happen."""
 
 
 def supervise(processes: Supervised, timeout: float) -> Stop:
     """It ends nothing: the caller may first want the stacks of those that still run."""
-    news = processes.listen(0)
-    progress, timed_out, due = news.progress, time.monotonic() + timeout, math.inf
+    status = processes.listen(0)
+    progress, timed_out, due = status.progress, time.monotonic() + timeout, math.inf
     while True:
         now = time.monotonic()
-        if news.progress != progress:
-            progress, timed_out = news.progress, now + timeout
-        due = min(due, now + news.grace) if news.stop else math.inf
-        if news.stop and now >= due:
-            return news.stop
-        if not news.stop and now >= timed_out:
+        if status.progress != progress:
+            progress, timed_out = status.progress, now + timeout
+        due = min(due, now + status.grace) if status.stop else math.inf
+        if status.stop and now >= due:
+            return status.stop
+        if not status.stop and now >= timed_out:
             return Stop.TIMED_OUT
-        news = processes.listen((due if news.stop else timed_out) - now)
+        status = processes.listen((due if status.stop else timed_out) - now)
 
 
 def alive(process: psutil.Process) -> bool:

@@ -16,7 +16,7 @@ from ..versions.cache import Stack
 from ..versions.index import Release
 from ..versions.probes import RESULTS, brief, failure, import_failure, last_error, stop_if_disk_full
 from ..versions.requirements import parse
-from ..versions.trial import Mishap, Result, Seen
+from ..versions.trial import EnvironmentFault, ProbeResult, Result
 from .reproduce import reproduce, requirements, script_of
 
 
@@ -30,13 +30,15 @@ def still_needed(needs: Sequence[str], package: str, others: Sequence[str]) -> t
     return tuple("pytorch-lightning" if text == "lightning" else text for text in needed)
 
 
-def skipped_for(error: CannotRun, log: Path) -> Seen:
+def skipped_for(error: CannotRun, log: Path) -> ProbeResult:
     """A stack on which no rank could start."""
     log.write_text(f"{error}\n", errors="replace")
     stop_if_disk_full(str(error), log)
     if isinstance(error, BackendBroken):
-        return Seen(Result.SKIPPED, brief(str(error)))
-    return Seen(Result.SKIPPED, f"does not import: {last_error(str(error))}", mishap=Mishap.MISSING_MODULE)
+        return ProbeResult(Result.SKIPPED, brief(str(error)))
+    return ProbeResult(
+        Result.SKIPPED, f"does not import: {last_error(str(error))}", mishap=EnvironmentFault.MISSING_MODULE
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class BugProbe:
                 return f"the reproduction needs {need}"
         return ""
 
-    def run(self, stack: Stack, package: str, log: Path) -> Seen:
+    def run(self, stack: Stack, package: str, log: Path) -> ProbeResult:
         try:
             found = reproduce(
                 self.bug, python=stack.interpreter, backend=self.backend, timeout=self.timeout, first_variant_only=True
@@ -77,6 +79,6 @@ class BugProbe:
         skip = import_failure(stack, package, log) if result is Result.CHANGED else None
         log.write_text(f"{found.log}\n{attempt.verdict} {attempt.reason}\n", errors="replace")
         if result is not Result.CHANGED:
-            return Seen(result, detail)
+            return ProbeResult(result, detail)
         stop_if_disk_full(found.log, log)
         return skip or failure(result, detail, stack, package)

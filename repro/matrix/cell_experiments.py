@@ -52,7 +52,7 @@ class CellExperiment(Experiment):
         call = "train_cell", self._cell, self._prover.folders, self.fixes, self._prepare, self._resumed
         return self._prover.launch(self._cell, *call, world_size=self._cell.world_size, folder=folder)
 
-    def repeat_alone(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
+    def repeat_on_one_device(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
         if self._cell.has_own_workload:  # twice, to see whether it agrees with itself
             return self._replay(folder, again=False) or self._replay(folder, again=True)
         key = replays.key(self._cell, ranks)
@@ -102,8 +102,8 @@ class CellExperiment(Experiment):
 class ResumeExperiment(CellExperiment):
     """First the run that saves, as any other cell. If that matches, the run that loads, in the same folder."""
 
-    def repeat_alone(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
-        return None if self._is_its_own_reference else super().repeat_alone(ranks, folder)
+    def repeat_on_one_device(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
+        return None if self._is_its_own_reference else super().repeat_on_one_device(ranks, folder)
 
     def compare(self, ranks: Sequence[Trace], folder: Path) -> Attempt:
         cell = self._cell

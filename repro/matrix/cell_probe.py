@@ -14,7 +14,7 @@ from ..launch.preflight import preflight
 from ..versions.cache import Stack
 from ..versions.index import Release
 from ..versions.probes import brief, command_identity, seen_as, stop_if_disk_full
-from ..versions.trial import Seen
+from ..versions.trial import ProbeResult
 from . import support
 from .bug_probe import skipped_for, still_needed
 from .gate import Gate
@@ -43,7 +43,7 @@ class CellProbe:
     def unmet(self, release: Release) -> str:
         return ""
 
-    def run(self, stack: Stack, package: str, log: Path) -> Seen:
+    def run(self, stack: Stack, package: str, log: Path) -> ProbeResult:
         try:
             with Launcher(self.backend, stack.interpreter) as launcher:
                 preflight(launcher, self.cell.world_size)

@@ -40,7 +40,7 @@ class Experiment(ABC):
         """Each rank applies the fixes, and writes the trace ``rank<N>``."""
 
     @abstractmethod
-    def repeat_alone(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
+    def repeat_on_one_device(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
         """Write the reference's traces. Returns the launch that failed, if one did."""
 
     @abstractmethod
@@ -72,8 +72,8 @@ class Experiment(ABC):
             first = failed.failures[0]
             return failed, trained.log + (first.traceback or first.text)
         ranks = [self.read(folder, report.rank) for report in trained.reports]
-        if alone := self.repeat_alone(ranks, folder):
-            reason = f"the replay on one device failed: {alone.failures[0].text}"
-            inconclusive = Attempt(Verdict.INCONCLUSIVE, reason, failures=alone.failures)
-            return inconclusive, trained.log + alone.failures[0].traceback
+        if reference := self.repeat_on_one_device(ranks, folder):
+            reason = f"the replay on one device failed: {reference.failures[0].text}"
+            inconclusive = Attempt(Verdict.INCONCLUSIVE, reason, failures=reference.failures)
+            return inconclusive, trained.log + reference.failures[0].traceback
         return self.compare(ranks, folder), trained.log

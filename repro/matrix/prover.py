@@ -65,7 +65,7 @@ class Prover:
     def traits(self, cell: Cell) -> Traits:
         model = cell.workload, cell.is_a_pipeline
         if model not in self._traits:
-            self._traits[model] = self._survey(cell)
+            self._traits[model] = self._measure_traits(cell)
         return self._traits[model]
 
     def launch(self, cell: Cell, job: str, *args: object, **options: Any) -> Launch:
@@ -76,9 +76,9 @@ class Prover:
     def _experiment(self, cell: Cell, fix_ids: Sequence[str], prepare: Prepare | None) -> Experiment:
         return (ResumeExperiment if cell.resumes else CellExperiment)(self, cell, fix_ids, prepare)
 
-    def _survey(self, cell: Cell) -> Traits:
+    def _measure_traits(self, cell: Cell) -> Traits:
         self.launcher.preload([_JOBS, _BERT] if cell.workload == "bert" else [_JOBS])
-        launch = self.launch(cell, "survey_workload", cell, self.folders, world_size=1, group=False)
+        launch = self.launch(cell, "measure_workload", cell, self.folders, world_size=1, group=False)
         if launch.failures:
             first = launch.failures[0]
             said = first.message if first.type == "WorkloadError" else f"{first.text}\n{first.traceback.rstrip()}"

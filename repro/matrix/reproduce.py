@@ -222,7 +222,7 @@ class VariantExperiment(Experiment):
     def train(self, folder: Path) -> Launch:
         return self._launch("train", self.fixes, world_size=self._script.world_size, folder=folder)
 
-    def repeat_alone(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
+    def repeat_on_one_device(self, ranks: Sequence[Trace], folder: Path) -> Launch | None:
         launch = self._launch("reference", world_size=1, group=False, folder=folder)
         return launch if launch.failures else None
 

@@ -8,33 +8,17 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 import torch
 
 from ..core.trace import Step, Stored, TraceWriter
+from ..fixes.shared import patching
 from .interception import intercept
 
-_ABSENT = object()
 _Kind = TypeVar("_Kind", bound="Recorder")
 
 
-class Patches:
-    """Attributes replaced on classes and modules, to be put back later."""
+class Patches(patching.Patches):
+    """The recorder's patches differ from a fix's in that ``torch.compile`` must not see them."""
 
-    def __init__(self) -> None:
-        self._replaced: list[tuple[Any, str, Any]] = []
-
-    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Route ``owner.name(...)`` through ``wrapper(original, ...)``."""
-        self.replace(owner, name, intercept(getattr(owner, name), wrapper))
-
-    def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
-        setattr(owner, name, replacement)
-
-    def undo(self) -> None:
-        while self._replaced:
-            owner, name, original = self._replaced.pop()
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+    def around(self, owner: Any, name: str, patch: Callable[..., Any]) -> None:
+        self.replace(owner, name, intercept(getattr(owner, name), patch))
 
 
 def scaler_class() -> Any:
@@ -90,7 +74,7 @@ class Recorder:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.patches.undo()
+        self.patches.close()
         self.trace.close()
 
     def store(self, tensor: Any) -> Stored:

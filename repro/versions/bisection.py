@@ -11,10 +11,10 @@ from packaging.version import Version
 
 from ..core.errors import BadInput, CannotRun
 from . import pythons
-from .bench import Bench, Beside
 from .environments import Builder
 from .index import Release
 from .journal import journal
+from .probe_runner import ExtraPackages, ProbeRunner
 from .resolution import Plan
 from .resolve import Request
 from .search import Question, Search
@@ -24,9 +24,9 @@ from .uv_tool import Uninstallable
 
 def bisect(question: Question, builder: Builder) -> Answer:
     good, bad = _ends(question, builder)
-    beside = Beside.checked(good.package, question.others, builder.index, question.keep)
-    with journal(builder, [sorted((good.pin, bad.pin)), question.probe.identity, beside.identity]) as opened:
-        return _ReleaseSearch(question, Bench(builder, opened), good, bad, beside).answer()
+    extras = ExtraPackages.checked(good.package, question.others, builder.index, question.keep)
+    with journal(builder, [sorted((good.pin, bad.pin)), question.probe.identity, extras.identity]) as opened:
+        return _ReleaseSearch(question, ProbeRunner(builder, opened), good, bad, extras).answer()
 
 
 def _ends(question: Question, builder: Builder) -> tuple[Release, Release]:
@@ -55,17 +55,19 @@ def _ends(question: Question, builder: Builder) -> tuple[Release, Release]:
 
 
 class _ReleaseSearch(Search):
-    def __init__(self, question: Question, bench: Bench, good: Release, bad: Release, beside: Beside) -> None:
-        self.bench, self.beside = bench, beside
+    def __init__(
+        self, question: Question, runner: ProbeRunner, good: Release, bad: Release, extras: ExtraPackages
+    ) -> None:
+        self.runner, self.extras = runner, extras
         self.older, self.newer = sorted((good, bad), key=lambda release: release.version)
         self.releases = {}  # all from one end to the other, the oldest first
         kind = good.build if good.build == bad.build else None  # a release that lacks it is skipped
-        for release in bench.builder.index.releases(good.package):
+        for release in runner.builder.index.releases(good.package):
             if self.older.version <= release.version <= self.newer.version:
                 self.releases[str(release.version)] = dataclasses.replace(release, build=kind)
         self.releases |= {str(good.version): good, str(bad.version): bad}
         row = [name for name, release in self.releases.items() if self._is_candidate(release)]
-        super().__init__(question, row if good is self.older else row[::-1], bench.journal, bench.builder.progress)
+        super().__init__(question, row if good is self.older else row[::-1], runner.journal, runner.builder.progress)
 
     def _is_candidate(self, release: Release) -> bool:
         if release.version in (self.older.version, self.newer.version):
@@ -82,11 +84,11 @@ class _ReleaseSearch(Search):
 
     def first_run(self, name: str) -> Trial:
         release = self.releases[name]
-        return self.bench.run(self.question.probe, release, self._requests(release), Purpose.SEARCH)
+        return self.runner.run(self.question.probe, release, self._requests(release), Purpose.SEARCH)
 
     def run_again(self, first: Trial) -> Trial:
         release = self.releases[first.version]
-        return self.bench.run(self.question.probe, release, [self._like(release, first)], Purpose.CONFIRMATION)
+        return self.runner.run(self.question.probe, release, [self._like(release, first)], Purpose.CONFIRMATION)
 
     def untestable(self, trial: Trial, flag: str) -> CannotRun:
         return CannotRun(
@@ -117,14 +119,14 @@ class _ReleaseSearch(Search):
             release = self.releases[own.version]
             request = self._like(release, other)
             try:
-                plan = self.bench.builder.plan(request)
+                plan = self.runner.builder.plan(request)
             except Uninstallable:
                 continue
             if (str(plan.python.version), plan.packages) == (own.python, own.packages):
                 demanded = True
                 continue
             self.announce(own.version, f"among the packages of {other.version}")
-            control = self.note(self.bench.run(self.question.probe, release, [request], Purpose.CONTROL))
+            control = self.note(self.runner.run(self.question.probe, release, [request], Purpose.CONTROL))
             answer = dataclasses.replace(answer, tried=tuple(self.tried))
             if control.result is other.result:
                 conclusion = answer.conclusion if demanded else Conclusion.OTHER_PACKAGES
@@ -134,7 +136,7 @@ class _ReleaseSearch(Search):
         return answer
 
     def _request(self, release: Release) -> Request:
-        return self.beside.request(release, self.question.companions)
+        return self.extras.request(release, self.question.companions)
 
     def _like(self, release: Release, trial: Trial) -> Request:
         """``release``, with the Python and the other packages of ``trial``."""
@@ -147,7 +149,7 @@ class _ReleaseSearch(Search):
         """The older end as of its date, if possible on a Python that can serve the whole search."""
         prefer = tuple(python.name for python in pythons.installed() if _suits(python, self.newer))
         with contextlib.suppress(Uninstallable):
-            return self.bench.builder.plan(dataclasses.replace(self._request(self.older), prefer=prefer))
+            return self.runner.builder.plan(dataclasses.replace(self._request(self.older), prefer=prefer))
         return None
 
     def _requests(self, release: Release) -> Iterator[Request]:

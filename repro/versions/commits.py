@@ -15,15 +15,15 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from ..core.errors import BadInput, CannotRun
-from .bench import Beside
+from .build_environment import BuildEnvironment, module_of
 from .cache import Progress
 from .environments import Builder
 from .journal import Journal, journal
+from .probe_runner import ExtraPackages
 from .repository import Repository
 from .resolve import Request
 from .search import Question, Search
 from .trial import Answer, Conclusion, Purpose, Result, Trial, short
-from .workshop import Workshop, module_of
 
 
 def bisect_commits(question: Question, path: Path, build: str | None, builder: Builder) -> Answer:
@@ -37,9 +37,9 @@ def bisect_commits(question: Question, path: Path, build: str | None, builder: B
     module = module_of(question.package, repository, bad, built=bool(build))
     identity = [str(repository.path), module, good, bad, build, question.probe.identity, question.others]
     with journal(builder, identity) as opened, _extra_sites(question, builder) as sites:
-        workshop = Workshop(opened.folder / "workshop", repository, module, build)
-        with workshop.opened(sites):
-            return _CommitSearch(question, repository, workshop, opened, builder.progress).answer()
+        build_environment = BuildEnvironment(opened.folder / "build", repository, module, build)
+        with build_environment.opened(sites):
+            return _CommitSearch(question, repository, build_environment, opened, builder.progress).answer()
 
 
 @contextlib.contextmanager
@@ -48,18 +48,23 @@ def _extra_sites(question: Question, builder: Builder) -> Iterator[list[Path]]:
     if not question.others:
         yield []
         return
-    beside = Beside.checked(canonicalize_name(question.package), question.others, builder.index, question.keep)
-    request = Request(question.others, platform.python_version(), beside.date, kept=beside.kept)
+    extras = ExtraPackages.checked(canonicalize_name(question.package), question.others, builder.index, question.keep)
+    request = Request(question.others, platform.python_version(), extras.date, kept=extras.kept)
     with builder.built(builder.plan(request)) as stack:
         yield list(stack.folder.glob("lib/python*/site-packages"))
 
 
 class _CommitSearch(Search):
     def __init__(
-        self, question: Question, repository: Repository, workshop: Workshop, journal: Journal, progress: Progress
+        self,
+        question: Question,
+        repository: Repository,
+        build_environment: BuildEnvironment,
+        journal: Journal,
+        progress: Progress,
     ) -> None:
         super().__init__(question, [question.good, question.bad], journal, progress)
-        self.repository, self.workshop = repository, workshop
+        self.repository, self.build_environment = repository, build_environment
         self.broke = repository.fork(question.good, question.bad) != question.bad
 
     def answer(self) -> Answer:
@@ -127,8 +132,8 @@ class _CommitSearch(Search):
         return self._run(first.version, Purpose.CONFIRMATION)
 
     def _run(self, commit: str, purpose: Purpose) -> Trial:
-        stack, log = self.workshop.stack, self.journal.new_log(short(commit))
-        seen = self.workshop.prepare(commit, log) or self.question.probe.run(stack, self.question.package, log)
+        stack, log = self.build_environment.stack, self.journal.new_log(short(commit))
+        seen = self.build_environment.prepare(commit, log) or self.question.probe.run(stack, self.question.package, log)
         date, subject = self.repository.describe(commit)
         return Trial(commit, date, purpose, seen, log, stack.python, subject=subject)
 

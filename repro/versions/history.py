@@ -11,18 +11,18 @@ from ..catalogue import Bug
 from ..core.errors import BadInput
 from ..core.outcome import Environment
 from . import pythons
-from .bench import Bench, Beside
 from .environments import Builder
 from .index import Index, Release
 from .journal import journal
+from .probe_runner import ExtraPackages, ProbeRunner
 from .probes import Probe
-from .trial import History, Purpose, Result, Sighting, Trial
+from .trial import History, HistoryEntry, Purpose, Result, Trial
 
 DEFAULT_RELEASES = 8  # about two years of torch, at gigabytes and a minute a release
 
 
 @dataclass(frozen=True)
-class Survey:
+class HistoryRequest:
     """Without ``versions``, the newest minor releases. Without ``bugs``, those that the package is known for."""
 
     package: str
@@ -64,37 +64,37 @@ def _named(package: str, versions: Sequence[str], index: Index) -> list[Release]
     return sorted(releases, key=lambda release: release.version)
 
 
-def history(survey: Survey, builder: Builder) -> History:
-    bugs = list(map(catalogue.find, dict.fromkeys(survey.bugs)))
-    published = builder.index.require(survey.package)
+def history(asked: HistoryRequest, builder: Builder) -> History:
+    bugs = list(map(catalogue.find, dict.fromkeys(asked.bugs)))
+    published = builder.index.require(asked.package)
     package = published[0].package
     if not (bugs := bugs or known_for(package)):
         packages = _packages_of(catalogue.bugs())
         raise BadInput(f"no known bug depends on {package}. Choose from {', '.join(packages)}, or name one with --bug.")
-    releases = _named(package, survey.versions, builder.index) or newest_minors(published)
+    releases = _named(package, asked.versions, builder.index) or newest_minors(published)
     probes, companions, identities = [], [], []
     for bug in bugs:
-        probe = survey.probe_for(bug)
+        probe = asked.probe_for(bug)
         probes.append(probe)
-        companions.append(probe.companions(package, (*survey.others, *survey.keep)))
+        companions.append(probe.companions(package, (*asked.others, *asked.keep)))
         identities.append(probe.identity)
-    beside = Beside.checked(package, survey.others, builder.index, survey.keep)
-    identity = ["history", [release.pin for release in releases], identities, beside.identity]
-    sightings: list[Sighting] = []
+    extras = ExtraPackages.checked(package, asked.others, builder.index, asked.keep)
+    identity = ["history", [release.pin for release in releases], identities, extras.identity]
+    entries: list[HistoryEntry] = []
     with journal(builder, identity) as opened:
         for release in releases:
             for bug, probe, needed in zip(bugs, probes, companions):
                 name = f"{bug.id} on {package} {release.version}"
                 trial = opened.earlier.get(name)
                 if trial is None or trial.result is Result.SKIPPED:
-                    builder.progress(f"trying {name} ({len(sightings) + 1} of {len(releases) * len(probes)})")
-                    trial = Bench(builder, opened).run(
-                        probe, release, [beside.request(release, needed)], Purpose.SEARCH
+                    builder.progress(f"trying {name} ({len(entries) + 1} of {len(releases) * len(probes)})")
+                    trial = ProbeRunner(builder, opened).run(
+                        probe, release, [extras.request(release, needed)], Purpose.SEARCH
                     )
                     opened.add(name, trial)
                 builder.progress(f"  {name}: {trial.seen}")
-                sightings.append(Sighting(bug.id, trial, _affected(bug, trial)))
-    return History(package, tuple(sightings))
+                entries.append(HistoryEntry(bug.id, trial, _affected(bug, trial)))
+    return History(package, tuple(entries))
 
 
 def _affected(bug: Bug, trial: Trial) -> bool | None:

@@ -22,7 +22,7 @@ from .requirements import parse
 
 
 @dataclass(frozen=True)
-class Loan:
+class InstalledPackage:
     """An installed package. ``places`` are its files and folders at the top of site-packages."""
 
     name: str
@@ -31,7 +31,7 @@ class Loan:
     needs: tuple[str, ...]
 
     @classmethod
-    def find(cls, name: str) -> Loan | None:
+    def find(cls, name: str) -> InstalledPackage | None:
         try:
             installed = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
@@ -58,17 +58,17 @@ def _places(name: str, installed: Distribution) -> tuple[Path, ...]:
     return tuple(place for place in places.values() if place.exists())
 
 
-def _needed_by(loans: Sequence[Loan]) -> tuple[Loan, ...]:
+def _needed_by(packages: Sequence[InstalledPackage]) -> tuple[InstalledPackage, ...]:
     """All that is installed and that they need, however indirectly."""
-    seen, found = {loan.name for loan in loans}, []
+    seen, found = {package.name for package in packages}, []
     pending: list[str] = []
-    for loan in loans:
-        pending += loan.needs
+    for package in packages:
+        pending += package.needs
     if "torch" in seen:  # it does not ask for numpy, and works only with some releases of it
         pending.append("numpy")
     while pending:
         name = Requirement(pending.pop()).name
-        if name not in seen and (dependency := Loan.find(name)):
+        if name not in seen and (dependency := InstalledPackage.find(name)):
             found.append(dependency)
             pending += dependency.needs
         seen.add(name)
@@ -76,31 +76,31 @@ def _needed_by(loans: Sequence[Loan]) -> tuple[Loan, ...]:
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptPackages:
     """``named`` are never installed. Their ``dependencies`` are lent too, unless a release asks for them itself."""
 
-    named: tuple[Loan, ...] = ()
-    dependencies: tuple[Loan, ...] = ()
+    named: tuple[InstalledPackage, ...] = ()
+    dependencies: tuple[InstalledPackage, ...] = ()
 
     @classmethod
-    def checked(cls, names: Iterable[str], taken: Collection[str]) -> Kept:
+    def checked(cls, names: Iterable[str], taken: Collection[str]) -> KeptPackages:
         """``taken`` are the packages that the search or ``--with`` chooses."""
         named = []
         for name in dict.fromkeys(names):
             if name in taken:
                 raise BadInput(f"--keep names {name}, which the search or --with chooses. Leave it out of one.")
-            if not (loan := Loan.find(name)):
+            if not (package := InstalledPackage.find(name)):
                 raise BadInput(f"--keep names {name}, which is not installed here. Install it, or use --with {name}.")
-            named.append(loan)
+            named.append(package)
         return cls(tuple(named), _needed_by(named))
 
     @property
     def versions(self) -> dict[str, str]:
-        return {loan.name: loan.version for loan in self.named}
+        return {package.name: package.version for package in self.named}
 
     @property
     def preferences(self) -> dict[str, str]:
-        return {loan.name: loan.version for loan in self.dependencies}
+        return {package.name: package.version for package in self.dependencies}
 
     @property
     def python(self) -> str | None:
@@ -113,14 +113,14 @@ class Kept:
 
     @property
     def constraints(self) -> Iterator[str]:
-        for loan in self.named:
-            yield from loan.needs
+        for package in self.named:
+            yield from package.needs
 
     def dates(self, index: Index) -> Iterator[datetime.date]:
         """When each came out. A build that the index does not date may need what came out today."""
-        for loan in self.named:
-            dated = {release.version: release.date for release in index.releases(loan.name)}
-            yield dated.get(Version(Version(loan.version).public)) or datetime.date.today()
+        for package in self.named:
+            dated = {release.version: release.date for release in index.releases(package.name)}
+            yield dated.get(Version(Version(package.version).public)) or datetime.date.today()
 
     def lacking(self, requirements: Sequence[str]) -> list[str]:
         lent = self.versions | self.preferences
@@ -133,20 +133,22 @@ class Kept:
 
     def stand_ins(self, folder: Path) -> Iterator[str]:
         """Requirements for empty projects, so that uv resolves around the kept versions and fetches none."""
-        for loan in self.named:
-            project = folder / loan.name
+        for package in self.named:
+            project = folder / package.name
             project.mkdir()
-            (project / "pyproject.toml").write_text(f'[project]\nname = "{loan.name}"\nversion = "{loan.version}"\n')
-            yield f"{loan.name} @ {project.as_uri()}"
+            (project / "pyproject.toml").write_text(
+                f'[project]\nname = "{package.name}"\nversion = "{package.version}"\n'
+            )
+            yield f"{package.name} @ {project.as_uri()}"
 
     def lend(self, environment: Path, installed: Container[str]) -> None:
         """Call it after the installer, which must never write through a link."""
-        for loan in (*self.named, *self.dependencies):
-            if loan.name in installed:
+        for package in (*self.named, *self.dependencies):
+            if package.name in installed:
                 continue
-            for place in loan.places:
+            for place in package.places:
                 _link(place, next(environment.glob("lib/python*/site-packages")) / place.name)
-            scripts.add(importlib.metadata.distribution(loan.name), environment)
+            scripts.add(importlib.metadata.distribution(package.name), environment)
 
 
 def _link(source: Path, target: Path) -> None:

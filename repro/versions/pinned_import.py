@@ -1,4 +1,4 @@
-"""Runs as each Python of a workshop starts, so that the package under test is always the commit's.
+"""Runs as each Python of a build environment starts, so that the package under test is always the commit's.
 
 A path would not do: the user's working tree comes before it whenever a command runs there, or from there.
 It is copied out of this package, and imports nothing from it.

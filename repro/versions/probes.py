@@ -20,7 +20,7 @@ from . import process
 from .cache import Stack
 from .environments import activated
 from .index import Release
-from .trial import Mishap, Result, Seen
+from .trial import EnvironmentFault, ProbeResult, Result
 
 RESULTS = {Verdict.MATCH: Result.GOOD, Verdict.UNSUPPORTED: Result.UNSUPPORTED, Verdict.INCONCLUSIVE: Result.SKIPPED}
 _LONGEST_DETAIL = 240  # three lines of a terminal; the log has the rest
@@ -56,7 +56,7 @@ class Probe(Protocol):
     def unmet(self, release: Release) -> str:
         """Why it cannot run on a release, if that is known without building an environment."""
 
-    def run(self, stack: Stack, package: str, log: Path) -> Seen: ...
+    def run(self, stack: Stack, package: str, log: Path) -> ProbeResult: ...
 
 
 def brief(text: str) -> str:
@@ -108,7 +108,7 @@ def _modules(stack: Stack, package: str) -> list[str]:
     return namesakes or public
 
 
-def import_failure(stack: Stack, package: str, log: Path) -> Seen | None:
+def import_failure(stack: Stack, package: str, log: Path) -> ProbeResult | None:
     """A skip, if the package does not import there."""
     if not (modules := _modules(stack, package)):
         return None
@@ -118,27 +118,29 @@ def import_failure(stack: Stack, package: str, log: Path) -> Seen | None:
     if status != 0:
         stop_if_disk_full(output, log)
         why = last_error(output) or _ending(status, IMPORT_TIMEOUT)
-        return Seen(Result.SKIPPED, f"does not import: {why}", mishap=Mishap.MISSING_MODULE)
+        return ProbeResult(Result.SKIPPED, f"does not import: {why}", mishap=EnvironmentFault.MISSING_MODULE)
     found = re.search(r"^imported from (/.*)$", output, re.MULTILINE)
     if found and not Path(found[1]).resolve().is_relative_to(stack.folder.resolve()):
         raise BadInput(f"{found[1]} hides the release of {package} that is under test. Take it off PYTHONPATH.")
     return None
 
 
-def failure(result: Result, detail: str, stack: Stack, package: str) -> Seen:
+def failure(result: Result, detail: str, stack: Stack, package: str) -> ProbeResult:
     """A late import of a missing dependency is no change of the failure: the release never got that far."""
     missing = re.search(r"No module named '(\w+)", detail)
     if missing and missing[1] not in _modules(stack, package):
-        return Seen(Result.SKIPPED if result is Result.CHANGED else result, detail, mishap=Mishap.MISSING_MODULE)
+        return ProbeResult(
+            Result.SKIPPED if result is Result.CHANGED else result, detail, mishap=EnvironmentFault.MISSING_MODULE
+        )
     error = _ERROR_LINE.search(detail)
-    return Seen(result, detail, error[0].rstrip(": ") if error else "")
+    return ProbeResult(result, detail, error[0].rstrip(": ") if error else "")
 
 
-def seen_as(verdict: Verdict, detail: str, symptom: str) -> Seen:
+def seen_as(verdict: Verdict, detail: str, symptom: str) -> ProbeResult:
     """Any failure is bad. The search counts one whose ``symptom`` is not the bad end's as changed."""
     if verdict in RESULTS:
-        return Seen(RESULTS[verdict], detail)
-    return Seen(Result.BAD, detail, symptom=symptom)
+        return ProbeResult(RESULTS[verdict], detail)
+    return ProbeResult(Result.BAD, detail, symptom=symptom)
 
 
 def _ending(status: int | None, timeout: float) -> str:
@@ -180,27 +182,27 @@ class CommandProbe:
     def unmet(self, release: Release) -> str:
         return ""
 
-    def run(self, stack: Stack, package: str, log: Path) -> Seen:
+    def run(self, stack: Stack, package: str, log: Path) -> ProbeResult:
         if skip := import_failure(stack, package, log):
             return skip
         if problem := runs_outside(self.command[0], stack):
             log.write_text(f"{problem}\n")
-            return Seen(Result.SKIPPED, problem)
+            return ProbeResult(Result.SKIPPED, problem)
         status = process.run(self.command, command_variables(stack, self.backend), log, self.timeout)
         output = log.read_text(errors="replace")
         if status == 0:
-            return Seen(Result.GOOD)
+            return ProbeResult(Result.GOOD)
         ending = _ending(status, self.timeout)
         if status == SKIP_STATUS:
-            return Seen(Result.SKIPPED, ending)
+            return ProbeResult(Result.SKIPPED, ending)
         matched = self.match.search(output) if self.match else None
         if matched:
             line = output[output.rfind("\n", 0, matched.start()) + 1 :].partition("\n")[0]
-            return Seen(Result.BAD, f"{ending}: {brief(line)}")
+            return ProbeResult(Result.BAD, f"{ending}: {brief(line)}")
         stop_if_disk_full(output, log)
         result = Result.CHANGED if self.match else Result.BAD
         if status is None:
-            return Seen(result, ending, mishap=Mishap.TIMEOUT)
+            return ProbeResult(result, ending, mishap=EnvironmentFault.TIMEOUT)
         error = last_error(output)
         return failure(result, f"{ending}: {error}" if error else ending, stack, package)
 

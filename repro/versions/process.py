@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..core.errors import CannotRun
-from ..launch.supervisor import News, ProcessTree, Stop, supervise
+from ..launch.supervisor import JobStatus, ProcessTree, Stop, supervise
 
 # A command that prints this much is in a loop, and would fill the disk that the environments need.
 LOG_LIMIT = 100_000_000
@@ -22,14 +22,14 @@ class _LoggedCommand:
         self._process, self._log = process, log
         self._tree = ProcessTree(process.pid)
 
-    def listen(self, seconds: float) -> News:
+    def listen(self, seconds: float) -> JobStatus:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(min(seconds, _POLL_SECONDS))
-            return News(Stop.EXITED)
+            return JobStatus(Stop.EXITED)
         self._tree.refresh()
         if self._log.stat().st_size > LOG_LIMIT:
             raise CannotRun(f"the command wrote more than {LOG_LIMIT // 10**6} MB to {self._log}. Make it print less.")
-        return News()
+        return JobStatus()
 
     def kill(self) -> None:
         self._tree.kill()

@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from .cache import key_of
 from .index import Index
-from .kept import Kept
+from .kept import KeptPackages
 from .listing import local_path
 from .pythons import Python
 from .requirements import any_dated, as_pins, out_by, pinned
@@ -38,7 +38,7 @@ class Plan:
     sizes: Mapping[str, int]
     flags: tuple[str, ...]
     pure: bool
-    kept: Kept
+    kept: KeptPackages
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Resolution:
     date: datetime.date | None
     exempt: set[str]
     wheels: list[str]
-    kept: Kept
+    kept: KeptPackages
     constraints: set[str] = field(default_factory=set)
 
     @property

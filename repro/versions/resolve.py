@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from . import pythons
 from .index import Index, Release
-from .kept import Kept
+from .kept import KeptPackages
 from .pythons import Python
 from .requirements import admitted, any_dated, newest_pin_date, out_by, parse, pinned
 from .resolution import Plan, Resolution
@@ -33,7 +33,7 @@ class Request:
     companions: tuple[str, ...] = ()
     held: Mapping[str, str] = field(default_factory=dict)
     prefer: tuple[str, ...] = ()
-    kept: Kept = field(default_factory=Kept)
+    kept: KeptPackages = field(default_factory=KeptPackages)
 
 
 def _seeds(python: Python, date: datetime.date | None, index: Index) -> list[Requirement]:

@@ -14,7 +14,7 @@ from . import narrowing
 from .cache import Progress
 from .journal import Journal
 from .probes import Probe
-from .trial import DRIFT, Answer, Conclusion, Result, Seen, Trial
+from .trial import DRIFT, Answer, Conclusion, ProbeResult, Result, Trial
 
 _NO_NUMBERS = NotCompared("none of its gradients could be kept")
 
@@ -88,15 +88,15 @@ class Search(ABC):
         self.tried.remove(bad)
         self.trials[self.bad_end] = self.note(self.trials.pop(self.bad_end))
 
-    def _by_its_gradients(self, seen: Seen) -> Seen:
+    def _by_its_gradients(self, seen: ProbeResult) -> ProbeResult:
         if not (self._good_gradients and seen.result is Result.GOOD):
             return seen
         found = compare_projections(self._good_gradients, seen.projection) if seen.projection else _NO_NUMBERS
         if isinstance(found, Drift):
-            return Seen(Result.BAD, f"the gradients drifted in {some(found.parameters)}: {found}", symptom=DRIFT)
+            return ProbeResult(Result.BAD, f"the gradients drifted in {some(found.parameters)}: {found}", symptom=DRIFT)
         if isinstance(found, NotCompared):
-            return Seen(Result.SKIPPED, f"it cannot be compared with the --good end: {found.reason}")
-        return Seen(Result.GOOD, "match, with the gradients of the --good end")
+            return ProbeResult(Result.SKIPPED, f"it cannot be compared with the --good end: {found.reason}")
+        return ProbeResult(Result.GOOD, "match, with the gradients of the --good end")
 
     def narrow(self) -> tuple[str, str]:
         """The nearest good and bad ones in the row."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ..core.axes import Word
+from ..core.axes import StringEnum
 from ..core.projection import Projection
 
 
@@ -22,7 +22,7 @@ def short(commit: str) -> str:
 DRIFT = "drift"
 
 
-class Result(Word):
+class Result(StringEnum):
     GOOD = "good"
     BAD = "bad"
     CHANGED = "changed"  # it failed, but not in the way that is looked for
@@ -34,21 +34,21 @@ class Result(Word):
         return "the failure changed" if self is Result.CHANGED else self.value
 
 
-class Mishap(Word):
+class EnvironmentFault(StringEnum):
     """A failure that may be the environment's fault, and not the release's."""
 
     TIMEOUT = "timeout"
     MISSING_MODULE = "missing_module"  # a dependency is absent or does not import
 
 
-class Purpose(Word):
+class Purpose(StringEnum):
     SEARCH = "search"
     CONFIRMATION = "confirmation"
     CONTROL = "control"  # a boundary release among its neighbour's other packages
 
 
 @dataclass(frozen=True)
-class Seen:
+class ProbeResult:
     """What a probe made of one environment. ``error`` is the type of the exception, if one was seen.
 
     ``symptom`` is given by a probe that tells kinds of failure apart, without knowing which is looked for.
@@ -58,11 +58,11 @@ class Seen:
     result: Result
     detail: str = ""
     error: str = ""
-    mishap: Mishap | None = None
+    mishap: EnvironmentFault | None = None
     symptom: str = ""
     projection: Projection | None = None
 
-    def fails_like(self, bad_end: Seen) -> bool:
+    def fails_like(self, bad_end: ProbeResult) -> bool:
         """Unless the bad end has the same mishap, this one may only be slow, or lack a dependency."""
         return self.mishap in (None, bad_end.mishap) and self.symptom == bad_end.symptom
 
@@ -80,7 +80,7 @@ class Trial:
     version: str
     date: datetime.date | None
     purpose: Purpose
-    seen: Seen
+    seen: ProbeResult
     log: Path
     python: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Trial:
         return self.version if self.subject is None else short(self.version)
 
 
-class Conclusion(Word):
+class Conclusion(StringEnum):
     BOUNDARY = "boundary"
     RANGE = "range"
     FAILURE_CHANGED = "failure_changed"
@@ -168,7 +168,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class HistoryEntry:
     """One bug on one release. ``affected`` is what the catalogue says of that stack, if there was one."""
 
     bug: str
@@ -185,7 +185,7 @@ class Sighting:
 
 @dataclass(frozen=True)
 class History:
-    """``sightings`` has every bug on every release, the oldest release first."""
+    """``entries`` has every bug on every release, the oldest release first."""
 
     package: str
-    sightings: tuple[Sighting, ...]
+    entries: tuple[HistoryEntry, ...]

@@ -15,7 +15,7 @@ import pytest
 from repro.check.nodes import Nodes
 from repro.check.probes import rendezvous
 from repro.core.events.nodes import NodeState
-from repro.launch import links
+from repro.launch import connections
 
 BIN = Path(sys.executable).parent
 
@@ -115,7 +115,7 @@ def test_a_caller_without_the_key_is_turned_away(head):
     assert host == "127.0.0.1"
     socket.create_connection((host, int(port))).close()
     with ThreadPoolExecutor() as pool:
-        calling = pool.submit(links.call, host, int(port), "another key", 30)
+        calling = pool.submit(connections.call, host, int(port), "another key", 30)
         while not calling.done():
             assert nodes.compare_notes(ALONE) == [ALONE]
     assert isinstance(calling.exception(), AuthenticationError)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from repro.core.axes import Choice, DdpSwitch, Word, spell
+from repro.core.axes import Choice, DdpSwitch, StringEnum, spell
 from repro.core.cell import AXES, Cell, Framework, axes_of
 from repro.core.outcome import Environment
 from repro.matrix import support
@@ -13,7 +13,7 @@ from repro.matrix import support
 STACK = Environment("2.13.0", "2.6.6", None, "5.27.1", "1.16.0")
 
 
-class Colour(Word):
+class Colour(StringEnum):
     RED = "red"
     BLUE = "blue"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from repro.launch import supervisor
-from repro.launch.supervisor import News, Stop, supervise
+from repro.launch.supervisor import JobStatus, Stop, supervise
 
 
 class Scripted:
@@ -20,13 +20,13 @@ class Scripted:
 @pytest.mark.parametrize(
     ("script", "stop", "seconds"),
     [
-        ([News()], Stop.TIMED_OUT, 5),
-        ([News(), News(Stop.EXITED)], Stop.EXITED, 1),
-        ([News(progress=step) for step in range(8)], Stop.TIMED_OUT, 12),
-        ([News(), News(Stop.FAILED, 2)], Stop.FAILED, 3),
-        ([News(Stop.FAILED, 4), News(Stop.FAILED, 1)], Stop.FAILED, 2),
-        ([News(Stop.FAILED, 4), News(Stop.EXITED)], Stop.EXITED, 1),
-        ([News(Stop.FAILED, 2), News()], Stop.TIMED_OUT, 5),
+        ([JobStatus()], Stop.TIMED_OUT, 5),
+        ([JobStatus(), JobStatus(Stop.EXITED)], Stop.EXITED, 1),
+        ([JobStatus(progress=step) for step in range(8)], Stop.TIMED_OUT, 12),
+        ([JobStatus(), JobStatus(Stop.FAILED, 2)], Stop.FAILED, 3),
+        ([JobStatus(Stop.FAILED, 4), JobStatus(Stop.FAILED, 1)], Stop.FAILED, 2),
+        ([JobStatus(Stop.FAILED, 4), JobStatus(Stop.EXITED)], Stop.EXITED, 1),
+        ([JobStatus(Stop.FAILED, 2), JobStatus()], Stop.TIMED_OUT, 5),
     ],
     ids=["idle", "exit", "progress", "grace", "cause_found", "all_gone", "recovered"],
 )

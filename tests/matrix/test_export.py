@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from repro import catalogue
-from repro.core.axes import Choice, Word, spell
+from repro.core.axes import Choice, StringEnum, spell
 from repro.core.cell import AXES, WORKLOADS, Cell, Framework
 from repro.core.errors import BadInput
 from repro.core.outcome import Verdict
@@ -156,7 +156,7 @@ def test_every_value_of_every_axis_changes_the_script_or_is_refused():
 
 
 def test_an_axis_that_a_driver_knows_and_export_does_not_is_refused(monkeypatch):
-    class Colour(Word):
+    class Colour(StringEnum):
         RED = "red"
         BLUE = "blue"
 

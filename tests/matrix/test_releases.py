@@ -45,7 +45,7 @@ def test_sharded_gradients_are_summed_only_by_the_gloo_of_one_release(torch, bac
 
 
 @pytest.mark.parametrize(("workload", "twice"), [("mlp", False), ("shared_block", True), ("tied", True)])
-def test_the_survey_sees_a_parameter_that_one_forward_uses_twice(prover, workload, twice):
+def test_the_traits_show_a_parameter_that_one_forward_uses_twice(prover, workload, twice):
     assert prover.traits(Cell(workload=workload)).uses_a_parameter_twice is twice
 
 

@@ -30,13 +30,13 @@ def test_the_checkpoint_fix_still_recomputes(spawn):
 def weights_without_lightnings_own_cure(fixed):
     import torch
 
-    from repro.launch.inside.rank import seat
+    from repro.launch.inside.rank import rank_context
     from repro.reproductions import static_graph_manual_unsynced as script
 
     del script.pl.strategies.DDPStrategy.post_backward  # the override that 2.6 added
     fixes.apply(*["static-graph-manual-unsynced"] * fixed)
-    model = script.build(seat().rank)
-    script.train(model, "report", seat().rank, torch.device(seat().device))
+    model = script.build(rank_context().rank)
+    script.train(model, "report", rank_context().rank, torch.device(rank_context().device))
     return model[0].weight.tolist()
 
 
@@ -49,7 +49,7 @@ def test_the_static_graph_manual_fix_does_the_work_of_lightnings_own(spawn, fixe
 def weights_with_a_strategy_of_ones_own():
     import torch
 
-    from repro.launch.inside.rank import seat
+    from repro.launch.inside.rank import rank_context
     from repro.reproductions import static_graph_manual_unsynced as script
 
     class OwnStrategy(script.pl.strategies.DDPStrategy):
@@ -59,8 +59,8 @@ def weights_with_a_strategy_of_ones_own():
     del script.pl.strategies.DDPStrategy.post_backward
     fixes.apply("static-graph-manual-unsynced")
     script.pl.strategies.DDPStrategy = OwnStrategy
-    model = script.build(seat().rank)
-    script.train(model, "report", seat().rank, torch.device(seat().device))
+    model = script.build(rank_context().rank)
+    script.train(model, "report", rank_context().rank, torch.device(rank_context().device))
     return model[0].weight.tolist()
 
 

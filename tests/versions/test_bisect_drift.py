@@ -8,7 +8,7 @@ import pytest
 
 from repro.core.projection import ProjectedStep, Projection
 from repro.matrix.cell_probe import CellProbe
-from repro.versions.trial import Result, Seen
+from repro.versions.trial import ProbeResult, Result
 
 MODEL = """
 import torch, toy
@@ -29,10 +29,10 @@ def cells(publish, monkeypatch):
     def run(probe, stack, package, log):
         shows = subprocess.check_output([stack.interpreter, "-c", "import toy; print(toy.SHOWS)"], text=True).split()
         if shows == ["crash"]:
-            return Seen(Result.BAD, "crash", symptom="crash")
+            return ProbeResult(Result.BAD, "crash", symptom="crash")
         weights, gradient = (projected(float(size)) for size in shows)
         step = ProjectedStep(1, projected(1), {"head.weight": gradient})
-        return Seen(Result.GOOD, "match", projection=Projection(weights, (step,), {"head.weight": 1e-3}))
+        return ProbeResult(Result.GOOD, "match", projection=Projection(weights, (step,), {"head.weight": 1e-3}))
 
     monkeypatch.setattr(CellProbe, "run", run)
     monkeypatch.setattr(CellProbe, "companions", lambda *_: ())

@@ -8,7 +8,7 @@ from repro.check.bisecting import CheckProbe
 from repro.core.cell import Cell
 from repro.matrix.cell_probe import CellProbe
 from repro.versions.environments import Builder
-from repro.versions.kept import Kept
+from repro.versions.kept import KeptPackages
 from repro.versions.resolve import Request
 
 WORK = "import heavy\ndef work(): assert heavy.part.VERSION == {!r}"
@@ -65,7 +65,7 @@ def test_what_cannot_be_kept_is_refused(index, command, name, said):
 def beside_torch(index):
     def build(code):
         index.publish("toy", "1.0", code)
-        builder, kept = Builder(), Kept.checked(["torch"], taken=[])
+        builder, kept = Builder(), KeptPackages.checked(["torch"], taken=[])
         return builder.built(builder.plan(Request(("toy==1.0",), kept.python, kept=kept)))
 
     return build

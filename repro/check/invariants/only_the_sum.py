@@ -88,11 +88,15 @@ def _may_be_meant(evidence: Evidence, step: FittedStep, ratio: float) -> bool:
 
 def _pairs(evidence: Evidence) -> list[tuple[list[Taken], Taken]]:
     """For each optimizer, the ranks' steps without a shift, and the first step of one process."""
-    ranks, alone = (trials.steps_by_optimizer(job) for job in (evidence.job.trial, evidence.job.alone))
-    if len(ranks) != len(alone):
+    ranks, single_process = (
+        trials.steps_by_optimizer(job) for job in (evidence.job.trial, evidence.job.single_process)
+    )
+    if len(ranks) != len(single_process):
         return []
     return [
-        (of_kind(ours, MadeUp.PLAIN), theirs[0]) for ours, theirs in zip(ranks, alone) if of_kind(ours, MadeUp.PLAIN)
+        (of_kind(ours, MadeUp.PLAIN), theirs[0])
+        for ours, theirs in zip(ranks, single_process)
+        if of_kind(ours, MadeUp.PLAIN)
     ]
 
 
@@ -107,7 +111,7 @@ def _spread_of_the_clipped_norm(evidence: Evidence) -> float:
 
 def _gradient_against_one_process(evidence: Evidence, step: FittedStep) -> Found:
     bound, errors = trials.bound(evidence), []
-    why = evidence.job.why_not_alone or "the script does not take the same steps alone"
+    why = evidence.job.why_no_single_process or "the script does not take the same steps as one process"
     for (ours, theirs), labels in zip(_pairs(evidence), trials.labels_by_optimizer(evidence)):
         ratio = ours[0].norm(labels) / theirs.norm() if theirs.norm() else math.nan
         repeats = len(ours) > 1 and change(ours[1].gradients(), ours[0].gradients()) <= bound
@@ -162,7 +166,7 @@ def _update_against_one_process(evidence: Evidence, name: str, line: str | None)
         errors.append(error)
     if errors and max(errors) <= _UPDATE_BOUND:
         return Verified(f"{name} moves the weights as it does in one process", max(errors), _UPDATE_BOUND)
-    why = evidence.job.why_not_alone or "it could not repeat a step that moves the weights"
+    why = evidence.job.why_no_single_process or "it could not repeat a step that moves the weights"
     if reduces:
         return Limit(f"whether {name} averages the gradients or adds them up, which takes one process: {why}")
     return Gap(f"what {name} makes of each shard, which takes one process: {why}", Doubt.SHARD_UPDATE_UNPROVEN)
@@ -191,7 +195,11 @@ def _element_by_element(evidence: Evidence, optimizer: OwnOptimizer) -> Found:
 
 def _limits_against_one_process(evidence: Evidence) -> Found:
     ours = {clip.location: clip.limit for window in reversed(evidence.on_rank(0)) for clip in window.clips}
-    theirs = [limit for steps in trials.steps_by_optimizer(evidence.job.alone) for limit in steps[0].reports[0].limits]
+    theirs = [
+        limit
+        for steps in trials.steps_by_optimizer(evidence.job.single_process)
+        for limit in steps[0].reports[0].limits
+    ]
     first = evidence.steps[0][0]
     scales = {clip.limit for window in evidence.on_rank(0) for clip in window.clips}
     for line, limit in theirs:
@@ -203,7 +211,7 @@ def _limits_against_one_process(evidence: Evidence) -> Found:
             return Finding(update_depends_on_ranks.BUG, summary, detail, line, first.number, first.stepped)
     if theirs:
         return Verified("the limit of the script's clip does not depend on the number of ranks")
-    why = evidence.job.why_not_alone or "the script does not take a step alone"
+    why = evidence.job.why_no_single_process or "the script does not take a step as one process"
     return Limit(f"whether the limit of the script's clip depends on the world size, which takes one process: {why}")
 
 

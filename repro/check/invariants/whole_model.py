@@ -20,7 +20,7 @@ from ..evidence import Evidence, arrange
 from ..finding import Finding, Limit, Verified
 from ..measurements.agreement import agreement
 from ..measurements.multipliers import is_an_average, near
-from ..measurements.replay import COARSE_BOUND, dot, factor_between
+from ..measurements.replay import LOW_PRECISION_BOUND, dot, factor_between
 from ..measurements.replicas import SEQUENCE, replicas
 from ..rule import Found, Needs, RuleGroup, rule
 from .global_batch import has_a_loader
@@ -54,17 +54,23 @@ def _totals(evidence: Evidence) -> FirstStep:
     return FirstStep((total, squares), any(first.drew_random_numbers for first in firsts), weights, gradients)
 
 
-def _why_not_comparable(evidence: Evidence, alone: Evidence | None) -> str:
-    if not alone or not alone.steps or not alone.of(FirstStep) or not evidence.steps or not evidence.of(FirstStep):
-        return "the script does not take a step alone"
-    ours, theirs = _totals(evidence), _totals(alone)
+def _why_not_comparable(evidence: Evidence, single_process: Evidence | None) -> str:
+    if (
+        not single_process
+        or not single_process.steps
+        or not single_process.of(FirstStep)
+        or not evidence.steps
+        or not evidence.of(FirstStep)
+    ):
+        return "the script does not take a step as one process"
+    ours, theirs = _totals(evidence), _totals(single_process)
     if ours.drew_random_numbers or theirs.drew_random_numbers:
         return "its forward draws random numbers"
     same_samples = all(math.isclose(a, b, rel_tol=_SAME, abs_tol=_SAME) for a, b in zip(ours.inputs, theirs.inputs))
-    if not same_samples or len(evidence.steps[0][0].backwards) != len(alone.steps[0][0].backwards):
-        return "alone, it has other samples"
+    if not same_samples or len(evidence.steps[0][0].backwards) != len(single_process.steps[0][0].backwards):
+        return "as one process, it has other samples"
     weights = [sum(each.weights.values()) for each in (ours, theirs)]
-    return "" if math.isclose(*weights, rel_tol=_SAME) else "alone, it starts from other weights"
+    return "" if math.isclose(*weights, rel_tol=_SAME) else "as one process, it starts from other weights"
 
 
 @rule(RuleGroup.GLOBAL_BATCH, Needs.STEPS_OF_EVERY_RANK, superseded_by=_MORE_EXACT)
@@ -77,20 +83,22 @@ def whole_model_gives_the_same(evidence: Evidence) -> Iterator[Found]:
             yield Limit(f"{what}: that cannot run a pipeline, or FSDP, or have the samples of several replicas")
         return
     job = evidence.job
-    alone = arrange(job.uncut) if job.uncut else None
+    single_process = arrange(job.uncut) if job.uncut else None
     evidence = arrange(job.without_dropout) if job.without_dropout else evidence
-    if (why := _why_not_comparable(evidence, alone)) or not alone:
-        yield Limit(f"{what}: {job.why_not_alone or why}")
+    if (why := _why_not_comparable(evidence, single_process)) or not single_process:
+        yield Limit(f"{what}: {job.why_no_single_process or why}")
         return
-    ours, theirs, first = _totals(evidence).gradients, _totals(alone).gradients, evidence.steps[0][0]
+    ours, theirs, first = _totals(evidence).gradients, _totals(single_process).gradients, evidence.steps[0][0]
     if ours.keys() != theirs.keys():
         ours, theirs = {"": sum(ours.values())}, {"": sum(theirs.values())}
     whole = math.sqrt(sum(theirs.values()))
     ratio = math.sqrt(sum(ours.values())) / whole if whole else 1.0
     meant = near(ratio * evidence.world, 1) and not is_an_average(evidence.steps[0])  # the mean of the ranks' sums
     errors = {name: abs(math.sqrt(ours[name]) / (ratio if meant else 1) - math.sqrt(theirs[name])) for name in ours}
-    error, coarse = math.hypot(*errors.values()) / whole if whole else 0.0, first.began.coarse
-    bound = COARSE_BOUND if coarse or any(each.coarse for each in evidence.of(FirstStep)) else _BOUND
+    error, low_precision = math.hypot(*errors.values()) / whole if whole else 0.0, first.began.low_precision
+    bound = (
+        LOW_PRECISION_BOUND if low_precision or any(each.low_precision for each in evidence.of(FirstStep)) else _BOUND
+    )
     if error <= bound:
         yield Verified("the first gradient has the norms that one process gets from the whole model", error, bound)
         return
@@ -119,7 +127,7 @@ def stages_pass_the_gradient_on(evidence: Evidence) -> Iterator[Found]:
         # It may be scaled on the way, and be one of the parts that several ranks have computed, or their sum.
         rests = [used - factor_between(used, wanted) * wanted for wanted in (*parts, sum(parts))]
         errors.append(min(math.sqrt(dot(rest, rest)) for rest in rests) / crossed.gradient.norm)
-        if errors[-1] > COARSE_BOUND:
+        if errors[-1] > LOW_PRECISION_BOUND:
             size = f"relative difference {errors[-1]:.2g}"
             summary = f"a stage gets another gradient than the next one computed for its output ({size})"
             advice = "Run each stage's backwards in the order in which the next stage sends its gradients."
@@ -128,4 +136,6 @@ def stages_pass_the_gradient_on(evidence: Evidence) -> Iterator[Found]:
             )
             return
     if errors:
-        yield Verified("each stage's backward starts with the gradient of its own output", max(errors), COARSE_BOUND)
+        yield Verified(
+            "each stage's backward starts with the gradient of its own output", max(errors), LOW_PRECISION_BOUND
+        )

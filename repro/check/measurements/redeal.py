@@ -12,7 +12,7 @@ import numpy
 from ...core.events.experiments import Deal, LayerOutput, RedealBegan, Redealt
 from ...core.events.model import CommHookRegistered
 from ..evidence import Evidence, arrange, derived
-from .replay import COARSE_BOUND
+from .replay import LOW_PRECISION_BOUND
 
 # A sound job in float32 stays below 1e-5. Unequal weights of samples give 1e-2 and more.
 _BOUND = 1e-3
@@ -85,8 +85,12 @@ def dealt_again(evidence: Evidence) -> Dealt | str:
         return "the script did not go on for the further steps that this takes"
     as_it_was, shuffled, across = (_gradient(evidence, deal) for deal in Deal)
     noise, error = _change(as_it_was, shuffled), _change(shuffled, across)
-    coarse = any(step.coarse for step in evidence.of(Redealt)) or evidence.of(CommHookRegistered)
-    bound = COARSE_BOUND if coarse or any(window.began.coarse for window in evidence.windows) else _BOUND
+    low_precision = any(step.low_precision for step in evidence.of(Redealt)) or evidence.of(CommHookRegistered)
+    bound = (
+        LOW_PRECISION_BOUND
+        if low_precision or any(window.began.low_precision for window in evidence.windows)
+        else _BOUND
+    )
     if error > max(bound, _CLEAR_OF_NOISE * noise):
         return Dealt(error, bound, _first_layer_to_change(evidence, bound))
     if error <= max(bound, _WITHIN_NOISE * noise) and noise <= bound:

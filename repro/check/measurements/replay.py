@@ -34,7 +34,7 @@ from .replicas import name_in, replicas, unreadable
 # Ten times the matrix's bound, because a sketch rounds once more and a user's model is larger.
 BOUND = 1e-4
 # For 16-bit parameters and compressing communication hooks, which round each sum.
-COARSE_BOUND = 3e-2
+LOW_PRECISION_BOUND = 3e-2
 # Flat shards may have been reduced in 16 bits, and nothing shows it.
 _POOL_BOUND = 1e-2
 POOL = "the flat shards"
@@ -115,7 +115,7 @@ def factor_of_first_sync(windows: Windows) -> float | None:
     columns = Columns.of([firsts[0].after])
     seen, mean = columns.row(firsts[0].after), numpy.mean([columns.row(first.own) for first in firsts], axis=0)
     factor = factor_between(seen, mean)
-    return factor if numpy.linalg.norm(seen - factor * mean) <= COARSE_BOUND * numpy.linalg.norm(seen) else None
+    return factor if numpy.linalg.norm(seen - factor * mean) <= LOW_PRECISION_BOUND * numpy.linalg.norm(seen) else None
 
 
 class Replay:
@@ -127,8 +127,8 @@ class Replay:
         self._left_out = exempt(evidence) | unreadable(evidence) | set(agreement(evidence).reduced_in_the_step)
         self._pooled = any(window.began.by_value for window in (*windows, *self._earlier))
         self.models = sorted({self._grouped.model_of[window.position] for window in windows})
-        coarse = _compresses(evidence) or any(window.began.coarse for window in windows)
-        self.bound = COARSE_BOUND if coarse else _POOL_BOUND if self._pooled else BOUND
+        low_precision = _compresses(evidence) or any(window.began.low_precision for window in windows)
+        self.bound = LOW_PRECISION_BOUND if low_precision else _POOL_BOUND if self._pooled else BOUND
         named = [self._renamed(window.position, window.step.gradients) for window in (*windows, *self._earlier)]
         pool = {POOL: InMemory.of(numpy.zeros(len(self._any_piece.load())))} if self._pooled else {}
         self.columns = Columns.of([*named, pool], self._left_out)

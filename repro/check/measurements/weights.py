@@ -14,7 +14,7 @@ from .multipliers import with_a_loss
 
 # Two weights count as equal below this ratio. A difference so small does not show in training.
 SPREAD = 1.01
-COARSE_SPREAD = 1.03  # a 16-bit loss rounds its multiplier several times, by up to 0.4% each
+LOW_PRECISION_SPREAD = 1.03  # a 16-bit loss rounds its multiplier several times, by up to 0.4% each
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _TermsOfAKind:
 
 
 def uneven(items: Peers) -> bool:
-    bound = COARSE_SPREAD if any(item.term.coarse for item in items) else SPREAD
+    bound = LOW_PRECISION_SPREAD if any(item.term.low_precision for item in items) else SPREAD
     weights = [item.weight for item in items]
     return max(weights) > bound * min(weights)
 

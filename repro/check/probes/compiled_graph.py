@@ -18,7 +18,7 @@ from .sketch import sketch
 
 # Fused kernels round differently, and TF32 keeps ten bits. In 16 bits, a fused kernel skips most of the roundings.
 _BOUND = 1e-2
-_COARSE_BOUND = 0.15
+_LOW_PRECISION_BOUND = 0.15
 # Outputs as close as this come from the same random numbers.
 _SAME_DRAWS = 1e-5
 # A finite difference also steps over kinks such as ReLU's.
@@ -100,10 +100,10 @@ class GraphComparison:
         seen, seen_values = self._gradients(outputs, self._leaves, sketch), self._values(outputs)
         if not math.isfinite(_norm(wanted)):
             return GraphChecked(self._location, Proof.NOTHING, obstacle="its gradient is not finite")
-        coarse = uses_16_bits(self._graph)
-        bound = _COARSE_BOUND if coarse else _BOUND
+        low_precision = uses_16_bits(self._graph)
+        bound = _LOW_PRECISION_BOUND if low_precision else _BOUND
         in_values = _worst_error(seen_values, wanted_values, _FLOOR)
-        error = max(in_values, _worst_error(seen, wanted, 10 * _FLOOR if coarse else _FLOOR))
+        error = max(in_values, _worst_error(seen, wanted, 10 * _FLOOR if low_precision else _FLOOR))
         if error <= bound or in_values <= _SAME_DRAWS or not self._drew_random_numbers:
             return GraphChecked(self._location, Proof.EAGER, error, bound)
         return self._by_finite_difference(bound)

@@ -91,7 +91,7 @@ class Compiling:
         self._location: str | None = None
         self._switched_off = ""
         self._trouble: Exception | None = ImportError("torch.compile did not import torch._dynamo.output_graph")
-        self._hides = self._told = self._coarse = self._had_a_loss = self._marks_are_off = False
+        self._hides = self._told = self._low_precision = self._had_a_loss = self._marks_are_off = False
         self.in_graph = False
 
     def install(self, patches: Patches) -> None:
@@ -105,7 +105,7 @@ class Compiling:
         if not self._had_a_loss:
             self._had_a_loss = True
             states = [_random_state(), generator_states()]
-            self._journal.write(FirstLoss(hashlib.sha256(pickle.dumps(states)).hexdigest(), self._coarse))
+            self._journal.write(FirstLoss(hashlib.sha256(pickle.dumps(states)).hexdigest(), self._low_precision))
         if not self._told and (self._hides or self._switched_off or flow.declined):
             self._told = True
             self._journal.write(CompileUsed(self._location, self._switched_off))
@@ -162,7 +162,7 @@ class Compiling:
             plain, shared = None, set()
             with self._journal.watching("a compiled graph"):
                 plain = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # a backend may rewrite its graph
-                self._coarse |= uses_16_bits(plain)
+                self._low_precision |= uses_16_bits(plain)
                 shared = weights_only_read(graph)
             self._journal.advance()
             compiled = original(output, graph, *args, **kwargs)

@@ -82,7 +82,7 @@ class Draws:
             # A distribution's rsample draws with this.
             self._noises.around(torch.Tensor, "normal_", functools.partial(self._draw, False))
         elif steps == _NOISE_UNTIL:
-            self._noises.undo()
+            self._noises.close()
 
     def _shuffle(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import torch
 
 from ...core.events.experiments import FirstStep
-from .sketch import flattened, is_coarse
+from .sketch import flattened, is_low_precision
 from .tensors import generator_states, local
 
 _AT_ONCE = 1 << 20  # elements: 8 MB in float64
@@ -27,7 +27,7 @@ class FirstStepProbe:
         self._inputs: tuple[float, float] | None = None
         self._state: list[Any] = []
         self._drew: bool | None = None
-        self._coarse = False
+        self._low_precision = False
 
     def model_called(self, inputs: list[Any]) -> None:
         if self._inputs is None and inputs:
@@ -35,7 +35,7 @@ class FirstStepProbe:
 
     def layer_ran(self, output: Any) -> None:
         if self._drew is None and isinstance(output, torch.Tensor) and output.is_floating_point():
-            self._coarse |= is_coarse(output)
+            self._low_precision |= is_low_precision(output)
 
     def backward_begins(self) -> None:
         if self._drew is None:
@@ -47,5 +47,5 @@ class FirstStepProbe:
             drew_random_numbers=bool(self._drew),
             weights={name: _sums(weight)[1] for name, weight in weights.items()},
             gradients={name: _sums(gradient)[1] for name, gradient in gradients.items() if gradient is not None},
-            coarse=self._coarse,
+            low_precision=self._low_precision,
         )

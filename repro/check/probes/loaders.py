@@ -23,12 +23,12 @@ from ...core.events.resume import DatasetRead
 from ...core.events.samples import Evaluated, WorkersInStep
 from ...record import private_names
 from ...record.recorder import Patches
-from . import places, samplers, survey
+from . import epoch_share, places, samplers
 from .draws import Draws
+from .epoch_share import Pass
 from .journal import RankJournal
 from .next_epoch import Epochs, LookAhead
 from .sketch import tensors_in
-from .survey import Pass
 from .workers import Workers
 
 _MOST_BATCHES = 2000  # of one loader, or without one, so that a long evaluation costs little
@@ -111,17 +111,17 @@ class Loaders:
                 self._epochs.trained(self.training, drew_a_batch=drawn_from is not None)
         return self.training
 
-    def survey(self) -> None:
+    def read_the_share(self) -> None:
         """After the last watched step: record this rank's whole share of the pass that feeds training."""
         self._watch_is_over = True
-        share = self.training and survey.read_share(self.training)
+        share = self.training and epoch_share.read_share(self.training)
         if share:
             self._journal.write(share)
 
     def read_the_datasets(self) -> None:
         """After the last step of a launch of ``check-resume``."""
         for loader, known in list(self._known.items()):
-            samples = survey.read_some(loader)
+            samples = epoch_share.read_some(loader)
             if samples:
                 self._journal.write(DatasetRead(known.number, samples))
 
@@ -143,7 +143,7 @@ class Loaders:
 
     def _build_subset(self, original: Callable[..., None], subset: Any, /, *args: Any, **kwargs: Any) -> None:
         original(subset, *args, **kwargs)
-        vars(subset)[survey.BUILT] = places.here()
+        vars(subset)[epoch_share.BUILT] = places.here()
 
     def _build(self, original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
@@ -233,12 +233,15 @@ class Loaders:
         known.batches += 1
         if current.drawn == 1:
             first = next(tensors_in(batch), None)
-            current.first_rows = tuple(survey.fingerprints(batch))
+            current.first_rows = tuple(epoch_share.fingerprints(batch))
             if first is not None:
                 current.first_batch = weakref.ref(first)
         if known.batches <= _MOST_BATCHES and self._journal.active:
-            rows, prefetched = tuple(survey.fingerprints(batch)), threading.current_thread() != threading.main_thread()
-            indices = survey.indices_in(asked)
+            rows, prefetched = (
+                tuple(epoch_share.fingerprints(batch)),
+                threading.current_thread() != threading.main_thread(),
+            )
+            indices = epoch_share.indices_in(asked)
             self._journal.write(BatchDrawn(current.began.loader, current.epoch, rows, indices, prefetched))
 
     def _compare_workers(self, current: Pass, iterator: Any) -> None:

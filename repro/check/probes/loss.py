@@ -18,7 +18,7 @@ import torch
 from ...core.events.backward import LossReading, Term
 from ...record import private_names
 from . import places
-from .sketch import is_coarse
+from .sketch import is_low_precision
 
 _KEEPS_VALUES = {
     "ToCopy", "Clone", "View", "Reshape", "ReshapeAlias", "UnsafeView", "Squeeze", "Unsqueeze", "Alias", "Neg",
@@ -164,8 +164,8 @@ class Loss:
 
     def _reached(self, index: int, outgoing: Any, incoming: Any) -> None:
         if incoming[0] is not None:
-            gradient, coarse = abs(float(incoming[0].detach().sum())), is_coarse(incoming[0])
-            self.terms[index] = dataclasses.replace(self.terms[index], gradient=gradient, coarse=coarse)
+            gradient, low_precision = abs(float(incoming[0].detach().sum())), is_low_precision(incoming[0])
+            self.terms[index] = dataclasses.replace(self.terms[index], gradient=gradient, low_precision=low_precision)
 
     def reading(self, scale: float) -> LossReading:
         """``scale`` is the gradient scaler's factor."""

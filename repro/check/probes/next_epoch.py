@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from ...core.events.samples import EpochCompared, NextEpoch
 from ...record.recorder import Patches
+from .epoch_share import Pass
 from .journal import RankJournal
-from .survey import Pass
 
 # How far a script is followed once its next epoch is seen to repeat. All ranks must stop at the same batch, so the
 # model's size stands in for the clock: this is about a second of training, or none of a large model.

@@ -160,7 +160,7 @@ class Parameters:
 
     def add_outsider(self, module: Any, location: str | None) -> None:
         """A teacher or a target network gets no broadcast from DDP, and must still be the same on every rank."""
-        parameters = _parameters_of(module, strategies.survey(list(module.modules())))
+        parameters = _parameters_of(module, strategies.register(list(module.modules())))
         new = self._unnamed(parameters.values())
         if new and all(map(strategies.is_known, new)):
             self._add_model(module, parameters)
@@ -185,7 +185,7 @@ class Parameters:
         if not unnamed:
             return
         modules = _all_modules()
-        stand_ins = strategies.survey(modules)
+        stand_ins = strategies.register(modules)
         models = [(module, _parameters_of(module, stand_ins)) for module in modules]
         unnamed = [stand_ins.get(id(parameter), parameter) for parameter in unnamed]
         positions = {id(parameter): position for position, parameter in enumerate(unnamed)}

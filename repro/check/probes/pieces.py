@@ -18,7 +18,7 @@ from ...record.leaves import leaves_behind
 from ...record.strategies import flat
 from .journal import RankJournal
 from .parameters import Member, Parameters
-from .sketch import Sketchbook, flattened, is_coarse
+from .sketch import Sketchbook, flattened, is_low_precision
 from .tensors import laid_out_like, local
 
 
@@ -29,7 +29,7 @@ class Pieces:
         self._told: set[str] = set()
         self._in_float16 = False
         self._suspected = True
-        self.in_use = self.coarse = False
+        self.in_use = self.low_precision = False
 
     def _suspect(self) -> bool:
         """Whether some tensor of an optimizer is still unaccounted for. ZeRO-3's holds none between its steps."""
@@ -66,7 +66,7 @@ class Pieces:
             ]
             self._journal.write(StandsFor(name, self._parameters.names(pieces)))
         self._in_float16 |= leaf.dtype == torch.float16
-        self.in_use, self.coarse = True, self.coarse or is_coarse(leaf)
+        self.in_use, self.low_precision = True, self.low_precision or is_low_precision(leaf)
         return True
 
     def trained_part(self, gradient: Any, leaf: Any) -> Any:

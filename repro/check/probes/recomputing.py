@@ -32,7 +32,7 @@ from .sketch import sketch, tensors_in
 _STEPS = 3  # it costs two passes over every activation, and a block that is not repeatable shows at once
 # Kernels that add in any order, and those that differ with and without a gradient, stay far below these.
 _BOUND = 1e-3
-_COARSE_BOUND = 3e-2
+_LOW_PRECISION_BOUND = 3e-2
 _FIRST_RUN = "_ddp_repro_first_run"
 _SUSPECTED = "ddp-repro/recomputed/"  # in the job's store, before the number of a step
 
@@ -47,7 +47,7 @@ class _Value:
     """What is kept of a tensor: a sketch, or ``by_row`` one number for each row."""
 
     def __init__(self, tensor: Any, by_row: bool = False) -> None:
-        self.shape, self.coarse = tensor.shape, tensor.dtype in (torch.float16, torch.bfloat16)
+        self.shape, self.low_precision = tensor.shape, tensor.dtype in (torch.float16, torch.bfloat16)
         self.read: Any = None
         with torch.no_grad(), _past_dispatch_modes():
             plain = tensor.detach()
@@ -111,7 +111,7 @@ class _Block:
 
     location: str | None
     forgets_random_state: bool = False
-    coarse: bool = False
+    low_precision: bool = False
     outputs: list[_Value] | None = None
     calls: list[_LayerCall] = field(default_factory=list)
     calls_again: int = 0
@@ -192,7 +192,7 @@ class Recomputing:
     def _report(self, block: _Block, compared: Compared, error: float | None) -> None:
         if error is None:
             compared, error = Compared.NOTHING, 0.0
-        bound = _COARSE_BOUND if block.coarse else _BOUND
+        bound = _LOW_PRECISION_BOUND if block.low_precision else _BOUND
         if error > self._worst.get((block.location, compared, bound), -1.0):
             self._worst[block.location, compared, bound] = error
             self._journal.write(Recomputed(block.location, error, bound, block.forgets_random_state, compared))
@@ -201,7 +201,7 @@ class Recomputing:
 
     def _keep_outputs(self, block: _Block, output: Any) -> None:
         block.outputs = _values(output, by_row=True)
-        block.coarse |= any(value.coarse for value in block.outputs)
+        block.low_precision |= any(value.low_precision for value in block.outputs)
 
     # torch's checkpoint
 
@@ -246,7 +246,7 @@ class Recomputing:
         if not self._wanted or self._unpacking or isinstance(pack, torch.nn.Module) or pack is torch.Tensor.detach:
             return
         # Other hooks than torch's checkpoint may offload in fewer bits.
-        block = self._checkpoint or _Block(places.here(), coarse=True)
+        block = self._checkpoint or _Block(places.here(), low_precision=True)
         hooks.pack_hook = intercept(pack, functools.partial(self._pack, block))
         hooks.unpack_hook = functools.partial(self._unpack, block, unpack)
 
@@ -255,7 +255,7 @@ class Recomputing:
         with self._journal.watching("a checkpoint"):
             if self._wanted and _has_values(tensor) and not _saves_running_statistic(tensor):
                 value = _Value(tensor)
-                block.coarse |= value.coarse
+                block.low_precision |= value.low_precision
         return _Packed(original(tensor), value) if value else original(tensor)
 
     def _unpack(self, block: _Block, original: Callable[[Any], Any], packed: Any) -> Any:
@@ -308,7 +308,7 @@ class Recomputing:
         output = original(layer, *args, **kwargs)
         with self._journal.watching("a checkpoint"):
             call.outputs = _values(output)
-            block.coarse |= any(value.coarse for value in call.outputs)
+            block.low_precision |= any(value.low_precision for value in call.outputs)
             if not self._running:
                 self._compare_layer(block, call)
             else:

@@ -22,9 +22,9 @@ from ...core.events.experiments import Deal, LayerOutput, RedealBegan, Redealt
 from ...record.recorder import Patches
 from . import dropout, places
 from .collectives import Collectives
+from .epoch_share import fingerprints
 from .journal import RankJournal
-from .sketch import Sketchbook, is_coarse, tensors_in
-from .survey import fingerprints
+from .sketch import Sketchbook, is_low_precision, tensors_in
 from .tensors import held_by, local
 
 _MOST_LAYERS = 2000  # calls in one round: the first that differs is wanted
@@ -81,7 +81,7 @@ class Redeal:
         self._patches = Patches()
         self._round, self._drawn, self._stepped = 0, 0, True
         self._layers: list[LayerOutput] = []
-        self._coarse = False
+        self._low_precision = False
         self.running = False
 
     def start(self, asked: Any, fetches_ahead: bool) -> None:
@@ -130,7 +130,7 @@ class Redeal:
             self._round, self._stepped, self._layers, self._drawn = self._round + 1, False, [], 0
         if self._round == len(self._rounds) or self._drawn > _MOST_BATCHES:
             self.running = False
-            self._patches.undo()
+            self._patches.close()
             self._then()
             return next(iterator)
         return self._batch(self._deals[next(filter(None, self._rounds[self._round :]))])
@@ -141,7 +141,7 @@ class Redeal:
         if self._rounds[self._round] and len(self._layers) < _MOST_LAYERS and torch.is_grad_enabled():
             with contextlib.suppress(Exception):  # it only names the place
                 values = local(next(filter(torch.is_floating_point, tensors_in(output)))).detach()
-                self._coarse |= is_coarse(values)
+                self._low_precision |= is_low_precision(values)
                 if values.dim():  # a rank's loss changes with its samples
                     squares, exchanged = float(values.float().norm()) ** 2, exchanges != self._collectives.exchanges
                     layer = LayerOutput(type(module).__name__, places.here(), values.numel(), squares, exchanged)
@@ -157,7 +157,7 @@ class Redeal:
                 (str(position), gradient_of(optimizer, held)) for position, held in enumerate(held_by(optimizer))
             )
             stored = Sketchbook(gradients).store(self._journal.trace)
-            self._journal.trace.write(Redealt(deal, stored, tuple(self._layers), self._coarse))
+            self._journal.trace.write(Redealt(deal, stored, tuple(self._layers), self._low_precision))
             self._layers = []
         self._journal.advance()
         return loss

@@ -155,7 +155,7 @@ class Sketchbook:
         return stored
 
 
-def is_coarse(tensor: Any) -> bool:
+def is_low_precision(tensor: Any) -> bool:
     """Whether it has fewer bits than float32, so that comparisons need a wider bound."""
     return tensor.element_size() < 4
 

@@ -25,7 +25,11 @@ class CannotWatch(Exception):
 
 def _watch(journal: RankJournal) -> None:
     try:
-        steps, alone, plan = int(os.environ[STEPS]), variables.ALONE in os.environ, os.environ.get(variables.TRIAL)
+        steps, single_process, plan = (
+            int(os.environ[STEPS]),
+            variables.SINGLE_PROCESS in os.environ,
+            os.environ.get(variables.TRIAL),
+        )
         if variables.RESUME in os.environ:
             from .resume.watcher import ResumeWatcher
 
@@ -33,7 +37,7 @@ def _watch(journal: RankJournal) -> None:
         elif plan is None:
             from .watcher import Watcher
 
-            Watcher(journal, steps, alone).install()
+            Watcher(journal, steps, single_process).install()
         else:
             from .trial import Trial
 
@@ -46,7 +50,7 @@ def _watch(journal: RankJournal) -> None:
 def start() -> None:
     folder, ids = os.environ.get(FOLDER, ""), os.environ.get(FIXES, "").split()
     journal = None
-    if variables.ALONE in os.environ:
+    if variables.SINGLE_PROCESS in os.environ:
         variables.make_a_world_of_one()
     if folder:
         from . import sandbox_hooks

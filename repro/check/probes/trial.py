@@ -20,9 +20,10 @@ import torch.distributed as dist
 from ...core.events.experiments import MadeUp, TrialEnded, TrialStep
 from ...core.trace import Step
 from ...record.leaves import leaves_behind
-from ...record.recorder import Recorder, scaler_class
+from ...record.recorder import scaler_class
 from . import one_process, places
 from .journal import RankJournal
+from .script_recorder import ScriptRecorder
 from .sketch import Sketchbook, tensors_in
 from .tensors import held_by, hook_first, laid_out_like, local
 from .updates import clip_limit, patch_clipping
@@ -53,12 +54,12 @@ def _numbers(held: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in held.items() if isinstance(value, (int, float))}
 
 
-class Trial(Recorder):
+class Trial(ScriptRecorder):
     """``plan`` has the kind of each round, and each rank's sign of the shift and stage. One process has none."""
 
     def __init__(self, journal: RankJournal, steps: int, plan: Mapping[str, Any] | None) -> None:
-        super().__init__(journal.trace)
-        self._journal, self._limit, self._plan = journal, steps, plan or {}
+        super().__init__(journal, steps, single_process=not plan)
+        self._plan = plan or {}
         self._built: list[Any] = []
         self._starts: dict[int, tuple[Any, ...]] = {}  # by the id of the optimizer
         self._first: tuple[str, ...] | None = None  # what the first step trained
@@ -69,8 +70,7 @@ class Trial(Recorder):
         self._limits: list[tuple[str | None, float]] = []
         self._edit: str | None = None
 
-    def install(self) -> None:
-        super().install()
+    def _install_probes(self) -> None:
         self.patches.around(torch.autograd, "backward", self._backward)
         patch_clipping(self.patches, self._clip)
         if scaler_class():
@@ -84,9 +84,6 @@ class Trial(Recorder):
         for name in ("mul_", "div_", "__imul__", "__itruediv__"):
             self.patches.around(torch.Tensor, name, self._in_place)
 
-    def _joined(self) -> None:
-        self.trace = self._journal.trace
-
     def store_all(self, tensors: Iterable[tuple[str, Any]]) -> Mapping[str, Any]:
         return Sketchbook(tensors).store(self.trace)
 
@@ -95,10 +92,8 @@ class Trial(Recorder):
 
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
-        self._built.append(optimizer)
-        if not self._plan:  # a script need not form a group of one
-            self._journal.join(0, 1)
-            self._joined()
+        if not any(optimizer is built for built in self._built):  # loading a state comes here too
+            self._built.append(optimizer)
 
     def _step(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         step = functools.partial(super()._step, original) if self._journal.active else original

@@ -6,7 +6,7 @@ import os
 UNCOMPILED = "DDP_REPRO_CHECK_UNCOMPILED"  # the folder of the first launch
 TRIAL = "DDP_REPRO_CHECK_TRIAL"  # the plan of a launch on made-up gradients, as JSON
 FIRST_STEP = "DDP_REPRO_CHECK_FIRST_STEP"  # set if only that is wanted, and without dropout
-ALONE = "DDP_REPRO_CHECK_ALONE"  # set if the script is to run as one process
+SINGLE_PROCESS = "DDP_REPRO_CHECK_SINGLE_PROCESS"  # set if the script is to run as one process
 RESUME = "DDP_REPRO_CHECK_RESUME"  # under check-resume, the name of a Launch
 
 

@@ -7,14 +7,9 @@ import inspect
 import os
 from typing import Any, Callable, Iterable, Mapping
 
-import torch
-import torch.distributed as dist
-
 from ...core.events.model import WeightsUsed
 from ...core.events.updates import OwnOptimizer, StepBegan
 from ...core.trace import Step
-from ...record import private_names
-from ...record.recorder import Recorder
 from . import accelerator, dropout, framework_warnings, metrics, one_process, places, shards, variables
 from .backwards import Backwards
 from .buffers import Buffers
@@ -28,11 +23,12 @@ from .pieces import Pieces
 from .redeal import Redeal
 from .resume.reloads import Reloads
 from .schedules import Schedules
-from .sketch import Sketchbook, is_coarse
+from .script_recorder import ScriptRecorder
+from .sketch import Sketchbook, is_low_precision
 from .tensors import laid_out_like
 from .ties import Ties
 from .updates import Updates
-from .wrapping import STEPS_ALONE_PER_STEP, Wrapping, watch_the_group
+from .wrapping import Wrapping, watch_the_group
 
 # Following a value slows every operation on it, and what shapes the loss shows in the first steps.
 _FOLLOWED_STEPS = 6
@@ -48,10 +44,9 @@ def _own_rule(optimizer: Any, held: list[Any]) -> OwnOptimizer | None:
     return OwnOptimizer(kind.__name__, line, flat=all(tensor.dim() == 1 for tensor in held))
 
 
-class Watcher(Recorder):
-    def __init__(self, journal: RankJournal, steps: int, alone: bool = False) -> None:
-        super().__init__(journal.trace)
-        self._journal, self._limit, self._alone = journal, steps, alone
+class Watcher(ScriptRecorder):
+    def __init__(self, journal: RankJournal, steps: int, single_process: bool = False) -> None:
+        super().__init__(journal, steps, single_process)
         self._registry = Parameters(journal, self)
         self._pieces = Pieces(journal, self._registry)
         self._loaders = Loaders(journal)
@@ -67,19 +62,13 @@ class Watcher(Recorder):
         self._reloads = Reloads(journal, self)
         self._redeal: Redeal | None = None
         self._fed: set[str] = set()  # the parameters that have had a gradient
-        self._steps_alone = 0
         self._backwards_by_step = [0]  # how many had run after each
         self._evaluated_after = (0, 0)  # so many steps, and loads of weights
 
-    def install(self) -> None:
-        if not dist.is_available():
-            return
-        private_names.on_missing(self._journal.missed)
-        super().install()
-        self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
+    def _install_probes(self) -> None:
         if variables.FIRST_STEP in os.environ:
             dropout.switch_off(self.patches)
-        if self._alone:
+        if self._single_process:
             one_process.install(self.patches)
         else:
             watch_the_group(self.patches, self._journal, self._joined)
@@ -122,7 +111,7 @@ class Watcher(Recorder):
         """The job will be ended anyway, so its further steps can be experiments."""
         if variables.FIRST_STEP in os.environ:
             self._journal.park()
-        self._loaders.survey()
+        self._loaders.read_the_share()
         training, finish = self._loaders.training, functools.partial(self._loaders.finish, optimizer)
         self._redeal = Redeal(self._journal, training and training.loader, self._collectives, finish)
         if not training or not training.asked:
@@ -131,9 +120,6 @@ class Watcher(Recorder):
         backwards = self._backwards_by_step[-1] - self._backwards_by_step[training.step]
         # The batch before the latest is a full one.
         self._redeal.start(training.asked[max(0, training.drawn - 2)], fetches_ahead=training.drawn != backwards)
-
-    def _joined(self) -> None:
-        self.trace = self._journal.trace
 
     def _evaluating(self, model: Any) -> None:
         """The weights may have changed since the last step, and there may be no further step to show that."""
@@ -148,7 +134,7 @@ class Watcher(Recorder):
         self._reloads.script_ended()
         if self.trace.steps:
             self._journal.write(WeightsUsed(None, self._weights(), at_the_end=True))
-        self._loaders.survey()
+        self._loaders.read_the_share()
 
     def _starved(self, step: Step) -> dict[int, str]:
         """The names, by id, of the step's parameters that have had no gradient so far."""
@@ -163,9 +149,6 @@ class Watcher(Recorder):
 
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
-        if self._alone:  # a script need not form a group of one
-            self._journal.join(0, 1)
-            self._joined()
         with self._journal.watching("an optimizer"):
             self._registry.add_optimizer(optimizer)
 
@@ -178,34 +161,29 @@ class Watcher(Recorder):
             return super()._step(original, optimizer, *args, **kwargs)
         result = original(optimizer, *args, **kwargs)
         if not self._journal.active:
-            self._steps_alone += not self._journal.ahead
             self._backwards.since_step = 0
-            if self._steps_alone >= STEPS_ALONE_PER_STEP * self._limit:
-                self._journal.park()
+            if not self._journal.ahead:
+                self._count_a_step_without_a_group()
         return result
-
-    def _scaler_step(
-        self, original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        step = functools.partial(super()._scaler_step, original) if self._journal.active else original
-        return step(scaler, optimizer, *args, **kwargs)
 
     def _begin(self, optimizer: Any) -> Step:
         with self._journal.watching("an optimizer"):
             self._registry.name_the_rest()
         step, held = super()._begin(optimizer), self._registry.held_by(optimizer)
         trainable = [parameter for parameter in held if parameter.requires_grad]
-        coarse, by_value = self._pieces.coarse or any(map(is_coarse, trainable)), {}
+        low_precision, by_value = self._pieces.low_precision or any(map(is_low_precision, trainable)), {}
         with self._journal.watching("an optimizer"):
             members = self._registry.members
-            coarse = coarse or any(members[name].layout.coarse for name in self._registry.names(trainable))
+            low_precision = low_precision or any(
+                members[name].layout.low_precision for name in self._registry.names(trainable)
+            )
             by_value = dict(self._pieces.store((tensor, self.gradient_of(optimizer, tensor)) for tensor in held))
             self._registry.report_held_back(step.gradients)
             self._ties.step_begins(held)
             self._reloads.step_begins(optimizer)
             if not self.trace.steps:
                 shards.record_the_start(self._journal, members)
-                if self._alone or self._collectives.cuts_the_forward:
+                if self._single_process or self._collectives.cuts_the_forward:
                     weights = dict(zip(self._registry.names(held), held))
                     gradients = {name: self.gradient_of(optimizer, weight) for name, weight in weights.items()}
                     self._journal.write(self._forwards.first_step.event(weights, gradients))
@@ -213,7 +191,7 @@ class Watcher(Recorder):
             location=places.here(),
             built=self._registry.built_at(optimizer),
             trainable=self._registry.names(trainable),
-            coarse=coarse,
+            low_precision=low_precision,
             pieces=self._registry.names(filter(self._pieces.is_piece, held)),
             by_value=by_value,
             own_optimizer=_own_rule(optimizer, held),

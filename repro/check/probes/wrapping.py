@@ -20,9 +20,6 @@ from .journal import RankJournal
 from .parameters import Parameters, describe_stack
 from .rendezvous import Rendezvous
 
-# A script may fit something small before it starts its ranks.
-STEPS_ALONE_PER_STEP = 10
-
 
 def watch_the_group(patches: Patches, journal: RankJournal, joined: Callable[[], None], fewest: int = 2) -> None:
     """A process becomes a rank when it forms its default process group, of at least the ``fewest`` ranks."""

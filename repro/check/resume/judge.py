@@ -20,7 +20,7 @@ from ..judge import judgement_of, unjudged, without_ranks
 from ..rule import Found, RuleGroup
 from ..watched import WatchedJob
 from . import pairing
-from .keeper import STEPS_AFTER, Keeper
+from .checkpoint_choice import STEPS_AFTER, CheckpointChooser
 from .pairing import Pairing
 
 _MOST_SAVES = 5  # named in one sentence
@@ -58,7 +58,7 @@ def _why_no_checkpoint(job: WatchedJob, wanted: int | None, limit: int) -> str:
     )
 
 
-def first_launch(job: WatchedJob, keeper: Keeper, wanted: int | None, limit: int) -> Judgement | None:
+def first_launch(job: WatchedJob, chooser: CheckpointChooser, wanted: int | None, limit: int) -> Judgement | None:
     """The verdict, if this launch leaves nothing to resume from or to compare with."""
     if job.sandboxes > 1:
         return unjudged(
@@ -66,11 +66,11 @@ def first_launch(job: WatchedJob, keeper: Keeper, wanted: int | None, limit: int
         )
     if without := without_ranks(job):
         return without
-    ending, has_gone_on = _ending(job), keeper.kept and _steps(job) >= keeper.kept.steps + STEPS_AFTER
+    ending, has_gone_on = _ending(job), chooser.kept and _steps(job) >= chooser.kept.steps + STEPS_AFTER
     if ending.findings and not has_gone_on:
         return judgement_of(arrange(job), ending, _steps(job))
     gaps = [gap for gap in ending.gaps if gap.doubt is Doubt.NOT_WATCHED or not has_gone_on]
-    if not gaps and not keeper.kept:
+    if not gaps and not chooser.kept:
         gaps.append(Gap(_why_no_checkpoint(job, wanted, limit), Doubt.NOTHING_SAVED))
     if not gaps:
         return None

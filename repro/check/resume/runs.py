@@ -17,7 +17,7 @@ from ..sandbox.access import Access
 from ..sandbox.scratch import Scratch
 from ..watched import WatchedJob
 from . import judge, pairing
-from .keeper import LAST, STEPS_AFTER, Keeper
+from .checkpoint_choice import LAST, STEPS_AFTER, CheckpointChooser
 
 
 def _lend_the_random_state(saving: WatchedJob, tried: Tried, folder: Path) -> None:
@@ -52,12 +52,12 @@ def _attempt(request: _Request, wanted: int | None) -> tuple[Check, bool]:
     """Also whether the resuming command was seen to load anything that the first launch had saved."""
     real_files = request.access.real_files
     with scratch.create() as first, scratch.create() as second:
-        keeper = Keeper(first.folder, wanted, request.steps, real_files, request.say)
-        saving = request.launch(first, Launch.ON_REAL_FILES if real_files else Launch.SAVING, keeper.has_enough)
-        if stopped := judge.first_launch(saving, keeper, wanted, request.steps):
+        chooser = CheckpointChooser(first.folder, wanted, request.steps, real_files, request.say)
+        saving = request.launch(first, Launch.ON_REAL_FILES if real_files else Launch.SAVING, chooser.has_enough)
+        if stopped := judge.first_launch(saving, chooser, wanted, request.steps):
             return Check(request.command, stopped, resume=Resume(request.then)), False
-        assert keeper.kept
-        files = pairing.kept(saving, keeper.kept, first.folder)
+        assert chooser.kept
+        files = pairing.kept(saving, chooser.kept, first.folder)
         snapshot.hand_over(first.folder, second.folder)
         _lend_the_random_state(saving, files, second.folder)
         request.say("running the resuming command on the kept files")

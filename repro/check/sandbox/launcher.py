@@ -55,11 +55,11 @@ class SandboxedCommand:
         self._lines = self._socket.makefile("rb", buffering=0)
         self._status: int | None = None
         self._output = output
-        news = json.loads(self._read_line())
-        if "refusal" in news:
+        message = json.loads(self._read_line())
+        if "refusal" in message:
             self.close()
-            raise CannotRun(news["refusal"])
-        self.overlay = bool(news["overlay"])
+            raise CannotRun(message["refusal"])
+        self.overlay = bool(message["overlay"])
 
     def _read_line(self) -> bytes:
         line = self._lines.readline()
@@ -82,11 +82,11 @@ class SandboxedCommand:
     def keep_files(self) -> None:
         """Have a snapshot taken, in place of any earlier one."""
         self._socket.sendall(b".")
-        while "status" in (news := json.loads(self._read_line())):
-            self._status = news["status"]
-        if news["trouble"]:
+        while "status" in (message := json.loads(self._read_line())):
+            self._status = message["status"]
+        if message["trouble"]:
             raise CannotRun(
-                f"cannot keep a copy of the checkpoint: {news['trouble']}. Set TMPDIR to a folder that has room for "
+                f"cannot keep a copy of the checkpoint: {message['trouble']}. Set TMPDIR to a folder that has room for "
                 "the job's files twice."
             )
 

@@ -141,8 +141,8 @@ def _kill_the_job() -> None:
             process.kill()
 
 
-def _tell(controller: socket.socket, **news: object) -> None:
-    controller.sendall(json.dumps(news).encode() + b"\n")
+def _tell(controller: socket.socket, **message: object) -> None:
+    controller.sendall(json.dumps(message).encode() + b"\n")
 
 
 def main(folder: str, lock: str, allowed: str, *command: str) -> None:

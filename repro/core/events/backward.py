@@ -16,7 +16,7 @@ class Term:
 
     ``inside`` is a normaliser that was applied before the reduction, and ``divided`` the part of the multiplier that
     was written as a division. It is not ``certain`` to be a term if the multiplier is itself trained, and may depend
-    on the batch. A ``coarse`` one was computed in 16 bits.
+    on the batch. A ``low_precision`` one was computed in 16 bits.
     """
 
     kind: str
@@ -27,7 +27,7 @@ class Term:
     location: str | None = None
     certain: bool = True
     divided: float = 1.0
-    coarse: bool = False
+    low_precision: bool = False
 
     @property
     def weight(self) -> float:

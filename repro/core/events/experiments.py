@@ -38,12 +38,12 @@ class LayerOutput:
 
 @dataclass(frozen=True)
 class Redealt(Event):
-    """An optimizer would have stepped on these gradients. It is ``coarse`` if a layer ran in 16 bits."""
+    """An optimizer would have stepped on these gradients. It is ``low_precision`` if a layer ran in 16 bits."""
 
     deal: Deal
     gradients: Mapping[str, Stored | None]
     layers: tuple[LayerOutput, ...] = ()
-    coarse: bool = False
+    low_precision: bool = False
 
 
 class MadeUp(Enum):
@@ -84,11 +84,11 @@ class TrialStep(Event):
 class FirstStep(Event):
     """Sums of squares, by parameter. ``inputs`` has the sum and the sum of squares of the model's first input.
 
-    It is ``coarse`` if a layer ran in 16 bits.
+    It is ``low_precision`` if a layer ran in 16 bits.
     """
 
     inputs: tuple[float, float]
     drew_random_numbers: bool
     weights: Mapping[str, float]
     gradients: Mapping[str, float]
-    coarse: bool = False
+    low_precision: bool = False

@@ -70,4 +70,4 @@ class FirstLoss(Event):
     """As the first backward begins: a digest of the random generators, and whether any layer has run in 16 bits."""
 
     random_state: str
-    coarse: bool = False
+    low_precision: bool = False

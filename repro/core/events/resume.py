@@ -102,7 +102,7 @@ class MicroBatch(Event):
 class StateSeen(Event):
     """As an optimizer is about to step. ``generators`` are digests of their states. ``epoch`` is Lightning's.
 
-    The step is ``coarse`` if a model has computed in fewer bits than float32. ``seed`` is torch's latest.
+    The step is ``low_precision`` if a model has computed in fewer bits than float32. ``seed`` is torch's latest.
     """
 
     optimizer: OptimizerState
@@ -110,7 +110,7 @@ class StateSeen(Event):
     generators: Mapping[str, str] = field(default_factory=dict)
     loss_scale: Mapping[str, float] = field(default_factory=dict)
     epoch: int | None = None
-    coarse: bool = False
+    low_precision: bool = False
     seed: int = 0
 
 

@@ -28,7 +28,7 @@ class OwnOptimizer:
 
 @dataclass(frozen=True)
 class StepBegan(Event):
-    """``built`` is the line that built the optimizer. It is ``coarse`` if its gradients went through 16 bits.
+    """``built`` is the line that built the optimizer. It is ``low_precision`` if its gradients went through 16 bits.
 
     ``pieces`` are the optimizer's tensors that the model does not compute with, such as flat shards, and ``by_value``
     their gradients. ``collectives``, each with its first line, and ``sums`` are the script's since the last backward.
@@ -37,7 +37,7 @@ class StepBegan(Event):
     location: str | None
     built: str | None
     trainable: tuple[str, ...]
-    coarse: bool = False
+    low_precision: bool = False
     pieces: tuple[str, ...] = ()
     by_value: Mapping[str, Stored] = field(default_factory=dict)
     own_optimizer: OwnOptimizer | None = None

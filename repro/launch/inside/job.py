@@ -59,7 +59,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankContext:
     """One rank's part in a job, on the machine that runs it. ``folder`` is for the files that it makes."""
 
     job: Job
@@ -88,8 +88,8 @@ class RankFiles:
     rank: int
 
     @property
-    def seat(self) -> Path:
-        return self.folder / f"{self.rank}.seat"
+    def context(self) -> Path:
+        return self.folder / f"{self.rank}.context"
 
     @property
     def result(self) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...core.outcome import Environment
 from .origins import identify
-from .rank import seat
+from .rank import rank_context
 
 _USUAL_MEMORY = 16 * 2**30
 
@@ -99,10 +99,10 @@ def exercise() -> int:
     import torch.distributed as dist
 
     world = dist.get_world_size()
-    ones = torch.ones(2, 2, device=seat().device)
-    total = ones @ ones * (seat().rank + 1)
+    ones = torch.ones(2, 2, device=rank_context().device)
+    total = ones @ ones * (rank_context().rank + 1)
     dist.all_reduce(total)
     seen, wanted = float(total[0, 0]), world * (world + 1)
     if seen != wanted:
         raise RuntimeError(f"an all-reduce that should give {wanted} gave {seen:g}")
-    return int(torch.cuda.mem_get_info()[0]) if seat().job.backend == "nccl" else 0
+    return int(torch.cuda.mem_get_info()[0]) if rank_context().job.backend == "nccl" else 0

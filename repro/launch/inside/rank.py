@@ -1,4 +1,4 @@
-"""The life of one rank: take its seat, join the group, call the function, report, and wait to be ended."""
+"""The life of one rank: read its context, join the group, call the function, report, and wait to be ended."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from pathlib import Path
 from typing import Any
 
 from . import rehearsal
-from .job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankFiles, Seat, Store
+from .job import PICKLE_PROTOCOL, STACK_SIGNAL, Raised, RankContext, RankFiles, Store
 
 _PUBLISH_SECONDS = 0.5  # far below any timeout
-_seat: Seat | None = None
+_context: RankContext | None = None
 # If DDP's reducer holds the last reference to a gloo group, freeing it can deadlock on the GIL.
 _groups: list[Any] = []
 
 
-def seat() -> Seat:
+def rank_context() -> RankContext:
     """This rank's number, device and folder."""
-    assert _seat, "not inside a rank"
-    return _seat
+    assert _context, "not inside a rank"
+    return _context
 
 
 def open_store(store: Store, timeout: float) -> Any:
@@ -51,9 +51,9 @@ def _short_name(folder: Path) -> str:
 def _adopt_environment(files: RankFiles) -> None:
     """Replace what froze when the server started with the controller's state of now."""
     os.environ.clear()
-    os.environ.update(seat().environ)
-    os.chdir(seat().cwd)
-    path = seat().path
+    os.environ.update(rank_context().environ)
+    os.chdir(rank_context().cwd)
+    path = rank_context().path
     if path is not None:
         sys.path[:] = path
         importlib.invalidate_caches()
@@ -64,7 +64,7 @@ def _adopt_environment(files: RankFiles) -> None:
     for name in ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"):
         utilities = sys.modules.get(f"{name}.utilities.rank_zero")
         if utilities:  # Lightning reads its rank once, at import
-            utilities.rank_zero_only.rank = seat().rank
+            utilities.rank_zero_only.rank = rank_context().rank
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 
@@ -86,8 +86,8 @@ def _prepare_torch() -> None:
     torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
     if hasattr(torch.distributed, "set_debug_level_from_env"):
         torch.distributed.set_debug_level_from_env()
-    if seat().device != "cpu":
-        torch.cuda.set_device(seat().device)
+    if rank_context().device != "cpu":
+        torch.cuda.set_device(rank_context().device)
         # TF32 keeps ten bits of mantissa, far below what parity needs.
         torch.backends.cuda.matmul.allow_tf32 = False
         torch._C._set_cudnn_allow_tf32(False)  # torch's own test modules freeze the public flag
@@ -98,15 +98,14 @@ def _prepare_torch() -> None:
 def _join_group(files: RankFiles) -> None:
     import torch.distributed as dist
 
-    job = seat().job
-    patience = job.timeout + 60  # the controller's timeout must fire first: it collects the stacks
+    job, rank = rank_context().job, rank_context().rank
+    group_timeout = job.timeout + 60  # the controller's timeout must fire first: it collects the stacks
     if job.store:
-        store = open_store(job.store, patience)
+        store = open_store(job.store, group_timeout)
     else:  # a file, because ports collide between parallel jobs
         store = dist.FileStore(str(files.folder / "store"), job.world_size)
-    dist.init_process_group(
-        job.backend, store=store, rank=seat().rank, world_size=job.world_size, timeout=timedelta(seconds=patience)
-    )
+    timeout = timedelta(seconds=group_timeout)
+    dist.init_process_group(job.backend, store=store, rank=rank, world_size=job.world_size, timeout=timeout)
     _groups.append(dist.group.WORLD)
     if job.backend == "nccl":
         threading.Thread(target=_publish_collectives, args=(files.collectives,), daemon=True).start()
@@ -156,7 +155,7 @@ def _dumps(value: object) -> bytes:
 def _call(files: RankFiles) -> bytes:
     _adopt_environment(files)
     _prepare_torch()
-    job = seat().job
+    job = rank_context().job
     if job.modules:
         from . import rewriting
 
@@ -191,13 +190,13 @@ def _describe(error: BaseException) -> Raised:
 
 
 def main(folder: Path, rank: int, status: int) -> None:
-    global _seat
+    global _context
     files, pid = RankFiles(folder, rank), os.getpid()
     os.set_inheritable(status, False)
     stacks = os.open(files.stack, os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stacks)
     faulthandler.register(STACK_SIGNAL, stacks)
-    _seat = pickle.loads(files.seat.read_bytes())
+    _context = pickle.loads(files.context.read_bytes())
     result: bytes | Raised
     try:
         result = _call(files)

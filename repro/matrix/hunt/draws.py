@@ -87,7 +87,7 @@ class Draws:
         return [not self._covered.issuperset(itertools.combinations(settings, size)) for size in (1, 2, 3)]
 
     def _candidates(self) -> Iterator[tuple[Cell, Prediction]]:
-        """They share a workload for as long as that gives some, since each new graph must be surveyed in a process."""
+        """They share a workload for as long as that gives some, since each new graph must be measured in a process."""
         for attempt in range(_MOST_MISSES):
             if attempt % _TRIES_WITH_ONE_WORKLOAD == 0:
                 workload = self._any_workload()

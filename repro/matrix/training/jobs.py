@@ -1,4 +1,4 @@
-"""The three things that the matrix asks of a process: survey a workload, train a cell, replay it."""
+"""The three things that the matrix asks of a process: measure a workload's traits, train a cell, replay it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...core.cell import Buckets, Cell
 from ...core.events.matrix import BatchesBuilt, ReplayEnded
 from ...core.trace import TraceWriter
 from ...core.traits import Traits
-from ...launch.inside.rank import seat
+from ...launch.inside.rank import rank_context
 from ...record.reference import Reference
 from . import drivers, plan
 from .builtin_workloads import BUILDERS
@@ -28,24 +28,24 @@ from .observer import Observer
 from .own_workload import OwnWorkload, WorkloadError, load_factory
 from .replay import CellReplay
 from .resume_observer import ResumeObserver
-from .survey import SURVEYED_RANKS, survey
+from .traits import MEASURED_RANKS, measure_traits
 from .workload import Workload, map_tensors
 
-_SURVEYED_BATCHES = 8
+_MEASURED_BATCHES = 8
 _OTHER_WEIGHTS = 0.1  # far above any bound, and small enough for the model to stay finite
 
 
 def _build(cell: Cell, folders: Sequence[str], count: int, ranks: int) -> Workload:
     """The same workload in every process, set to compute the same numbers in each."""
-    make_repeatable(seat().device)
-    seed(0, seat().device)
+    make_repeatable(rank_context().device)
+    seed(0, rank_context().device)
     name, graph = cell.workload, graph_of(cell)
     if graph:
         return (Chain if cell.is_a_pipeline else GraphWorkload)(graph, count, cell)
     if name in BUILDERS:
         return BUILDERS[name](count, ranks)
     factory = load_factory(name, folders)
-    seed(0, seat().device)  # again: only some processes have had to import the module
+    seed(0, rank_context().device)  # again: only some processes have had to import the module
     return OwnWorkload(factory, count)
 
 
@@ -58,17 +58,19 @@ def _digests(values: Sequence[Any], trace: TraceWriter) -> tuple[str, ...]:
     return tuple(found)
 
 
-def survey_workload(cell: Cell, folders: Sequence[str]) -> tuple[Traits, list[str]]:
+def measure_workload(cell: Cell, folders: Sequence[str]) -> tuple[Traits, list[str]]:
     """Also returns the modules of transformers that it loaded, which take seconds if each rank imports them."""
-    workload = _build(Cell(workload=cell.workload, pipeline=cell.pipeline), folders, _SURVEYED_BATCHES, SURVEYED_RANKS)
+    workload = _build(Cell(workload=cell.workload, pipeline=cell.pipeline), folders, _MEASURED_BATCHES, MEASURED_RANKS)
     if isinstance(workload, OwnWorkload):
-        distinct = set(_digests(workload.batches, TraceWriter(Path(seat().folder), "survey")))
+        distinct = set(_digests(workload.batches, TraceWriter(Path(rank_context().folder), "traits")))
         if len(workload.batches) < 2 or (len(distinct) < 2 and "" not in distinct):
             raise WorkloadError(
                 "all batches are equal, so a missing sync would not show. Give at least two that differ."
             )
     libraries = {type(module).__module__ for module in workload.modules()}
-    return survey(workload.to(seat().device)), sorted(name for name in libraries if name.startswith("transformers."))
+    return measure_traits(workload.to(rank_context().device)), sorted(
+        name for name in libraries if name.startswith("transformers.")
+    )
 
 
 def _observer(cell: Cell) -> type[Observer]:
@@ -85,7 +87,7 @@ def train_cell(
     """Writes the trace ``rank<N>``, or ``resumed<N>`` if it goes on from that run's save."""
     workload = _build(cell, folders, plan.batch_count(cell), cell.world_size)
     if resumed:  # other weights and other luck, so that only a load can give it the right ones
-        seed(1, seat().device)
+        seed(1, rank_context().device)
         for parameter in workload.parameters():
             parameter.data.add_(_OTHER_WEIGHTS if parameter.is_floating_point() else 1)
     if cell.buckets is Buckets.MANY and drivers.release(torch.__version__) < (2, 4):
@@ -94,16 +96,18 @@ def train_cell(
     fixes.apply(*fix_ids)
     if prepare:
         prepare()
-    with _observer(cell)(TraceWriter(Path(seat().folder), trace_name(seat().rank, resumed)), workload) as observer:
+    with _observer(cell)(
+        TraceWriter(Path(rank_context().folder), trace_name(rank_context().rank, resumed)), workload
+    ) as observer:
         if cell.has_own_workload:
             observer.trace.write(BatchesBuilt(_digests(workload.batches, observer.trace)))
-        drivers.driver(cell.framework).train(workload, cell, seat())
-        observer.finish(saved=[path.name for path in checkpoint_folder(seat()).glob("*")])
+        drivers.driver(cell.framework).train(workload, cell, rank_context())
+        observer.finish(saved=[path.name for path in checkpoint_folder(rank_context()).glob("*")])
 
 
 def replay_cell(cell: Cell, folders: Sequence[str], again: bool, resumed: bool) -> None:
     """Writes ``replay`` and ``large_batch``, or ``again``: a second replay, with other luck and in another order."""
-    folder, device = Path(seat().folder), seat().device
+    folder, device = Path(rank_context().folder), rank_context().device
     workload = _build(cell, folders, plan.batch_count(cell), cell.world_size).to(device)
     trace = TraceWriter(folder, "again" if again else "replay")
     ranks = range(cell.world_size) if cell.resumes else ranks_of_one_model(cell)

@@ -13,7 +13,7 @@ from .layout import HeldBack, Layout
 class Strategy(Protocol):
     """A ``parameter`` is the tensor that an optimizer holds."""
 
-    def survey(self, modules: Iterable[Any]) -> dict[int, Any]:
+    def register(self, modules: Iterable[Any]) -> dict[int, Any]:
         """Learn what these modules hold. Returns its parameters, by the id of what stands in for each just now."""
 
     def manages(self, parameter: Any) -> bool: ...
@@ -31,10 +31,10 @@ DDP: Strategy = Ddp()
 _ALL: tuple[Strategy, ...] = (Fsdp2(), Flat(), DDP)
 
 
-def survey(modules: Sequence[Any]) -> dict[int, Any]:
+def register(modules: Sequence[Any]) -> dict[int, Any]:
     stand_ins = {}
     for strategy in _ALL:
-        stand_ins.update(strategy.survey(modules))
+        stand_ins.update(strategy.register(modules))
     return stand_ins
 
 

@@ -10,7 +10,7 @@ _WHOLE = Layout()
 
 
 class Ddp:
-    def survey(self, modules: Iterable[Any]) -> dict[int, Any]:
+    def register(self, modules: Iterable[Any]) -> dict[int, Any]:
         return {}
 
     def manages(self, parameter: Any) -> bool:

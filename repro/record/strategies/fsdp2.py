@@ -51,7 +51,7 @@ class Fsdp2:
     def __init__(self) -> None:
         self._managed: dict[int, _Managed] = {}  # by the id of the shard
 
-    def survey(self, modules: Iterable[Any]) -> dict[int, Any]:
+    def register(self, modules: Iterable[Any]) -> dict[int, Any]:
         shards = {}
         for module in modules:
             for unit in _units(module):
@@ -75,7 +75,7 @@ class Fsdp2:
             readable=not managed.is_dtensor and type(parameter._local_tensor) is torch.Tensor,
             copy=dtensor.ranks_of_one_copy(parameter),
             peers=tuple(mesh.mesh.flatten().tolist()),
-            coarse=any(torch.finfo(dtype).bits < 32 for dtype in dtypes),
+            low_precision=any(torch.finfo(dtype).bits < 32 for dtype in dtypes),
             zeros_for_unused=bool(private_names.read(unit, "reduce_scatter_unused_params")),
         )
 

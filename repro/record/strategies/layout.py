@@ -11,14 +11,14 @@ class Layout:
     """It is ``readable`` if each element that this rank holds has a known index in the tensor of the forward.
 
     ``copy`` are the ranks whose shards make one whole with this rank's, and is empty if it holds the whole. ``peers``
-    are those that average their gradients with it; none if that is not known. It is ``coarse`` if it is used or
+    are those that average their gradients with it; none if that is not known. It is ``low_precision`` if it is used or
     reduced in 16 bits.
     """
 
     readable: bool = True
     copy: tuple[int, ...] = ()
     peers: tuple[int, ...] = ()
-    coarse: bool = False
+    low_precision: bool = False
     zeros_for_unused: bool = False
 
 

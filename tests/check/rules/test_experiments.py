@@ -45,13 +45,16 @@ def trial(plain, shifted=None, again=None, after_shift=STEPPED):
     return run(lambda rank: steps).job
 
 
-def alone(gradient, **how):
+def single_process(gradient, **how):
     return run(lambda rank: made_up(gradient, **how), ends=ALONE).job
 
 
 def scaled(factor, factor_alone=None, sums=(), again=None):
     """The ranks multiply the gradient by one factor, and one process, if it ran, by another."""
-    launches = {"trial": trial(times(factor), again=again), "alone": factor_alone and alone(times(factor_alone))}
+    launches = {
+        "trial": trial(times(factor), again=again),
+        "single_process": factor_alone and single_process(times(factor_alone)),
+    }
     return run(lambda rank: [backward(rank), step(times(factor), sums=sums)], **launches)
 
 
@@ -63,13 +66,18 @@ def reducing(after_shift=STEPPED, after_alone=STEPPED):
     def script(rank):
         return [backward(rank, after=OWN[rank]), step(OWN[rank], own_optimizer=OwnOptimizer("Muon", "train.py:muon"))]
 
-    return run(script, wrap=None, trial=trial(MEAN, after_shift=after_shift), alone=alone(MEAN, after=after_alone))
+    return run(
+        script,
+        wrap=None,
+        trial=trial(MEAN, after_shift=after_shift),
+        single_process=single_process(MEAN, after=after_alone),
+    )
 
 
 def clipped(limit_alone):
     clip = Clipped(1, "train.py:clip", 0.5, gradients=w(MEAN), by_the_script=True)
-    one = alone(MEAN, limits=(("train.py:clip", limit_alone),))
-    return run(lambda rank: [backward(rank), clip, step()], alone=one)
+    one = single_process(MEAN, limits=(("train.py:clip", limit_alone),))
+    return run(lambda rank: [backward(rank), clip, step()], single_process=one)
 
 
 def dealt(across, *events, shuffled=MEAN, squares=1.0, exchanged=False):

@@ -29,10 +29,10 @@ def properties(index):
 
 
 def set_device(device):
-    from repro.launch.inside.rank import seat
+    from repro.launch.inside.rank import rank_context
 
     os.environ["MADE_UP_GPU"] = selectors()[int(device.partition(":")[2])]
-    object.__setattr__(seat(), "device", "cpu")
+    object.__setattr__(rank_context(), "device", "cpu")
 
 
 def join(original, backend, **options):

@@ -28,7 +28,7 @@ from .steps import Checkpoint, RankRuns, TrainingStep
 
 # The same kernels get the same numbers, so only the order of a sum may differ: DDP rebuilds its buckets after the first
 # step, and a GPU adds in any order. These allow for that in float32 with TF32, and for gradients in 16 bits.
-_GRADIENTS, _COARSE_GRADIENTS = 1e-3, 2e-2
+_GRADIENTS, _LOW_PRECISION_GRADIENTS = 1e-3, 2e-2
 # Of the size of the update, where the gradients agree to the last bits. Adam magnifies those where one is near zero.
 _UPDATE = 2e-2
 NO_GRADIENTS = Limit("the gradients, and so any state that only they show: the random numbers differ")
@@ -38,7 +38,7 @@ def _gradient_error(unbroken: TrainingStep, resumed: TrainingStep) -> tuple[floa
     """And its bound."""
     size = max(distances.total_norm(unbroken.gradients), distances.total_norm(resumed.gradients))
     distance = distances.total_distance(unbroken.gradients, resumed.gradients)
-    bound = _COARSE_GRADIENTS if unbroken.state.coarse else _GRADIENTS
+    bound = _LOW_PRECISION_GRADIENTS if unbroken.state.low_precision else _GRADIENTS
     return (min(distance / size, 2.0) if size else 0.0), bound
 
 

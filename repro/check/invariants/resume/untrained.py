@@ -17,7 +17,7 @@ from .steps import Checkpoint, RankRuns, TrainingStep
 
 # An average of weights that agree within RESTORED, with the rounding of a few updates.
 _FOLLOWING = 10 * RESTORED
-_COARSELY_FOLLOWING = 1e-3  # where such weights are rounded to 16 bits, a few elements may round the other way
+_LOW_PRECISION_FOLLOWING = 1e-3  # where such weights are rounded to 16 bits, a few elements may round the other way
 _MOST_MOVEMENT = 0.5  # of its norm, in one step. An average that starts at zero is below this from its third update.
 
 
@@ -96,7 +96,7 @@ def _lost_at(index: int, holder: Holder, runs: RankRuns, first_rank: RankRuns) -
         if not weights_difference(theirs.state.optimizer, unbroken.state.optimizer):
             for counterpart in theirs.state.holders:
                 references += _readings(counterpart, theirs) if _may_be(holder, counterpart) else []
-    following = _COARSELY_FOLLOWING if unbroken.state.coarse else _FOLLOWING
+    following = _LOW_PRECISION_FOLLOWING if unbroken.state.low_precision else _FOLLOWING
     return _differing(holder, references, resumed, following if index else RESTORED)
 
 

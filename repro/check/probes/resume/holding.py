@@ -1,6 +1,6 @@
 """Holds a rank that has saved until the job's files are kept, and names the files through which it is told things.
 
-``resume/keeper.py`` is the other end. It imports this module, which therefore must not import torch.
+``resume/chooser.py`` is the other end. It imports this module, which therefore must not import torch.
 """
 
 from __future__ import annotations

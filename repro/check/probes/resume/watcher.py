@@ -18,19 +18,18 @@ import torch.distributed as dist
 
 from ....core.events.resume import TORCH_GENERATORS, HiddenStep, Hold, MicroBatch, OptimizerState, Position, StateSeen
 from ....core.trace import Step
-from ....record import private_names
-from ....record.recorder import Recorder
-from .. import places, survey
+from .. import epoch_share, places
 from ..backwards import MOST_BACKWARDS_A_STEP
 from ..forwards import digest
 from ..journal import RankJournal
 from ..loaders import Loaders
 from ..parameters import describe_stack
-from ..sketch import Sketchbook, flattened, is_coarse, tensors_in
+from ..script_recorder import ScriptRecorder
+from ..sketch import Sketchbook, flattened, is_low_precision, tensors_in
 from ..tensors import generators, held_by, local
 from ..variables import Launch
 from ..workers import state_of
-from ..wrapping import STEPS_ALONE_PER_STEP, watch_the_group
+from ..wrapping import watch_the_group
 from . import holding, random_state, scope
 from .keys import Keys
 from .models import Models
@@ -62,10 +61,10 @@ def _has_gradients(optimizer: Any) -> bool:
     return any(bool(flattened(local(gradient)).any()) for gradient in gradients)
 
 
-class ResumeWatcher(Recorder):
+class ResumeWatcher(ScriptRecorder):
     def __init__(self, journal: RankJournal, steps: int, launch: Launch) -> None:
-        super().__init__(journal.trace)
-        self._journal, self._limit, self._launch = journal, steps, launch
+        super().__init__(journal, steps)
+        self._launch = launch
         self._models, self._states, self._keys = Models(journal), Optimizers(journal), Keys(journal)
         self._saves = Saves(journal, self._models.weights, self._saving)
         self._loaders = Loaders(journal)
@@ -73,17 +72,12 @@ class ResumeWatcher(Recorder):
         self._built: weakref.WeakSet[Any] = weakref.WeakSet()
         self._thread = threading.local()
         self._batch: MicroBatch | None = None
-        self._backwards = self._all_backwards = self._steps_alone = self._loads = self._checkpoints = 0
-        self._in_backward = self._coarse = False
+        self._backwards = self._all_backwards = self._loads = self._checkpoints = 0
+        self._in_backward = self._low_precision = False
         self._forecast: set[int] | None = set() if launch is Launch.RESUMED else None  # those that have had theirs
         self._scaler: dict[str, float] = {}
 
-    def install(self) -> None:
-        if not dist.is_available():
-            return
-        private_names.on_missing(self._journal.missed)
-        super().install()
-        self.patches.around(torch.optim.Optimizer, "__setstate__", self._build_optimizer)
+    def _install_probes(self) -> None:
         self.patches.around(torch.nn.Module, "__call__", self._call)
         self.patches.around(torch.autograd, "backward", self._backward)
         watch_the_group(self.patches, self._journal, self._joined, 1 if self._launch is Launch.RESUMED else 2)
@@ -92,7 +86,8 @@ class ResumeWatcher(Recorder):
         self._journal.on_finish = self._script_ended
 
     def _joined(self) -> None:
-        self.trace, self._saves.writers.script = self._journal.trace, threading.get_ident()
+        super()._joined()
+        self._saves.writers.script = threading.get_ident()
 
     def _build_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._build_optimizer(original, optimizer, *args, **kwargs)
@@ -144,7 +139,7 @@ class ResumeWatcher(Recorder):
             output = original(module, *args, **kwargs)
         finally:
             self._thread.depth = depth
-        self._coarse |= isinstance(output, torch.Tensor) and output.requires_grad and is_coarse(output)
+        self._low_precision |= isinstance(output, torch.Tensor) and output.requires_grad and is_low_precision(output)
         return output
 
     def _enter(self, module: Any, arguments: Any) -> None:
@@ -164,7 +159,7 @@ class ResumeWatcher(Recorder):
     def _with_inputs(self, batch: MicroBatch, arguments: Any) -> MicroBatch:
         samples = [tensor for tensor in map(local, tensors_in(arguments, depth=5)) if not tensor.requires_grad]
         inputs = (*batch.inputs, *filter(None, (digest([tensor]) for tensor in samples)))
-        batch = dataclasses.replace(batch, inputs=inputs, rows=(*batch.rows, *survey.fingerprints(samples)))
+        batch = dataclasses.replace(batch, inputs=inputs, rows=(*batch.rows, *epoch_share.fingerprints(samples)))
         if batch.random:
             return batch
         own, is_first = random_state.read(), not (self._all_backwards or self.trace.steps)
@@ -201,9 +196,7 @@ class ResumeWatcher(Recorder):
 
     def _step(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._journal.active:
-            self._steps_alone += 1
-            if self._steps_alone >= STEPS_ALONE_PER_STEP * self._limit:
-                self._journal.park()
+            self._count_a_step_without_a_group()
             return original(optimizer, *args, **kwargs)
         hidden = any(str(frame.f_globals.get("__name__")).startswith(DCP) for frame in places.frames())
         if hidden:
@@ -214,9 +207,8 @@ class ResumeWatcher(Recorder):
         return step(optimizer, *args, **kwargs)
 
     def _scaler_step(self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._journal.active:
-            return original(scaler, *args, **kwargs)
-        self._scaler = {name.strip("_"): float(value) for name, value in scaler.state_dict().items()}
+        if self._journal.active:
+            self._scaler = {name.strip("_"): float(value) for name, value in scaler.state_dict().items()}
         return super()._scaler_step(original, scaler, *args, **kwargs)
 
     def _weights(self) -> Mapping[str, Any]:
@@ -252,7 +244,7 @@ class ResumeWatcher(Recorder):
             generators=_generators(found),
             loss_scale=loss_scale,
             epoch=_running("lightning", "current_epoch"),
-            coarse=self._coarse,
+            low_precision=self._low_precision,
             seed=int(torch.initial_seed()),
         )
 

@@ -14,7 +14,7 @@ from ....core.outcome import Environment
 from ..plan import LOSS_SCALE
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 
@@ -36,7 +36,7 @@ class Driver(Protocol):
     def unsupported(self, cell: Cell, environment: Environment) -> str:
         """Why this framework cannot express the cell on this stack, or the empty string."""
 
-    def train(self, workload: Workload, cell: Cell, seat: Seat) -> None:
+    def train(self, workload: Workload, cell: Cell, context: RankContext) -> None:
         """Train as the framework's docs teach. The default process group is ready."""
 
 

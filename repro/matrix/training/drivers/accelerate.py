@@ -14,7 +14,7 @@ from ..plan import LOSS_SCALE, Turn, turns
 from . import BASIC_AXES, epochs, features
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 PACKAGES = ("accelerate",)
@@ -53,12 +53,12 @@ def _loader_options(cell: Cell) -> dict[str, Any]:
     return {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)}
 
 
-def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
+def _epochs(accelerator: Any, cell: Cell, context: RankContext) -> Iterable[Turn]:
     """As its guide to checkpoints teaches. It makes the loader a stateful one itself."""
     from torch.utils.data import DataLoader
 
     loader = accelerator.prepare(DataLoader(epochs.samples(cell), shuffle=cell.shuffle, num_workers=cell.workers))
-    place, folder = epochs.Place(), epochs.checkpoint_folder(seat)
+    place, folder = epochs.Place(), epochs.checkpoint_folder(context)
     accelerator.register_for_checkpointing(place)
 
     def rest() -> Any:
@@ -71,13 +71,13 @@ def _epochs(accelerator: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
     return epochs.turns(cell, place, rest, lambda: accelerator.save_state(str(folder)))
 
 
-def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+def train(workload: Workload, cell: Cell, context: RankContext) -> None:
     from accelerate import Accelerator, DistributedDataParallelKwargs, GradScalerKwargs
 
     fit_to_the_device()
     automatic = cell.optimization is Optimization.AUTOMATIC
     accelerator = Accelerator(
-        cpu=seat.device == "cpu",
+        cpu=context.device == "cpu",
         mixed_precision={Precision.FP32: "no", Precision.BF16: "bf16", Precision.FP16: "fp16"}[cell.precision],
         gradient_accumulation_steps=cell.accumulate_grad_batches if automatic else 1,
         kwargs_handlers=[DistributedDataParallelKwargs(**cell.ddp_options()), GradScalerKwargs(init_scale=LOSS_SCALE)],
@@ -87,7 +87,7 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     features.compile_losses(workload, cell)
     model, *optimizers = accelerator.prepare(workload, *workload.optimizers())
     features.add_comm_hook(model, cell)
-    for turn in _epochs(accelerator, cell, seat) if cell.resumes else turns(cell, seat.rank, workload.phases):
+    for turn in _epochs(accelerator, cell, context) if cell.resumes else turns(cell, context.rank, workload.phases):
         optimizer = optimizers[turn.phase]
         if automatic:
             with accelerator.accumulate(model):

@@ -14,11 +14,11 @@ from ....core.resume_axes import EPOCHS, STEPS_AN_EPOCH, Loader, Resume
 from .. import plan
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
 
 
-def checkpoint_folder(seat: Seat) -> Path:
-    return Path(seat.folder, "checkpoint")
+def checkpoint_folder(context: RankContext) -> Path:
+    return Path(context.folder, "checkpoint")
 
 
 def samples(cell: Cell) -> list[int]:

@@ -12,7 +12,7 @@ from ..plan import Turn, turns
 from . import BASIC_AXES, epochs, features, lightning_setup
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 PACKAGES = ("lightning",)
@@ -25,9 +25,9 @@ def imports(environment: Environment) -> tuple[str, ...]:
     return lightning_setup.imports("lightning.fabric", environment)
 
 
-def _epochs(fabric: Any, model: Any, optimizer: Any, cell: Cell, seat: Seat) -> Iterable[Turn]:
+def _epochs(fabric: Any, model: Any, optimizer: Any, cell: Cell, context: RankContext) -> Iterable[Turn]:
     loader = fabric.setup_dataloaders(epochs.loader(cell, shuffle=cell.shuffle))
-    place, file = epochs.Place(), epochs.checkpoint_folder(seat) / "state.ckpt"
+    place, file = epochs.Place(), epochs.checkpoint_folder(context) / "state.ckpt"
     stateful = cell.loader is Loader.STATEFUL
     state = {"model": model, "optimizer": optimizer, "place": place}
     if stateful:  # Fabric's wrapper passes no method on
@@ -42,16 +42,18 @@ def _epochs(fabric: Any, model: Any, optimizer: Any, cell: Cell, seat: Seat) -> 
     return epochs.turns(cell, place, rest, lambda: fabric.save(file, state))
 
 
-def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+def train(workload: Workload, cell: Cell, context: RankContext) -> None:
     lightning = lightning_setup.package("lightning.fabric")
-    fabric = lightning.Fabric(**lightning_setup.options(lightning, cell, seat))
+    fabric = lightning.Fabric(**lightning_setup.options(lightning, cell, context))
     fabric.launch()
     workload.checkpoint(cell.checkpointing)
     features.compile_losses(workload, cell)
-    model, *optimizers = fabric.setup(workload, *features.optimizers(workload.to(seat.device), cell))
+    model, *optimizers = fabric.setup(workload, *features.optimizers(workload.to(context.device), cell))
     features.add_comm_hook(model._forward_module, cell)
     plan = (
-        _epochs(fabric, model, optimizers[0], cell, seat) if cell.resumes else turns(cell, seat.rank, workload.phases)
+        _epochs(fabric, model, optimizers[0], cell, context)
+        if cell.resumes
+        else turns(cell, context.rank, workload.phases)
     )
     for turn in plan:
         if turn.first:

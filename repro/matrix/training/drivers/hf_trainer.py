@@ -12,7 +12,7 @@ from ..plan import LOSS_SCALE, batch_count
 from . import BASIC_AXES, accelerate, epochs, release
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 PACKAGES = ("transformers", "accelerate")
@@ -70,7 +70,7 @@ def _without_the_lengths(rows: list[dict[str, Any]]) -> Any:
     return default_data_collator([{name: row[name] for name in row if name != "input_ids"} for row in rows])
 
 
-def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+def train(workload: Workload, cell: Cell, context: RankContext) -> None:
     from torch.utils.data import SequentialSampler
     from transformers import Trainer, TrainingArguments
 
@@ -91,9 +91,9 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
         name = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
         options.update({name: True, f"{name}_kwargs": {"use_reentrant": cell.checkpointing is Checkpointing.REENTRANT}})
     arguments = TrainingArguments(
-        output_dir=str(epochs.checkpoint_folder(seat)),
-        use_cpu=seat.device == "cpu",
-        ddp_backend=seat.job.backend,
+        output_dir=str(epochs.checkpoint_folder(context)),
+        use_cpu=context.device == "cpu",
+        ddp_backend=context.job.backend,
         bf16=cell.precision is Precision.BF16,
         fp16=cell.precision is Precision.FP16,
         gradient_accumulation_steps=cell.accumulate_grad_batches,
@@ -107,7 +107,7 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
         **options,
     )
     trainer = (Trainer if cell.shuffle or cell.loader is not Loader.PLAIN else InOrder)(
-        model=workload.to(seat.device),
+        model=workload.to(context.device),
         args=arguments,
         train_dataset=_dataset(workload, cell),
         data_collator=_without_the_lengths,
@@ -116,7 +116,7 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     _add_to_ddp_options(trainer.accelerator, through_accelerate)
     if trainer.accelerator.scaler:
         trainer.accelerator.scaler.load_state_dict({**trainer.accelerator.scaler.state_dict(), "scale": LOSS_SCALE})
-    saved = epochs.checkpoint_folder(seat) / f"checkpoint-{cell.resume.steps_before_the_save}"
+    saved = epochs.checkpoint_folder(context) / f"checkpoint-{cell.resume.steps_before_the_save}"
     trainer.train(resume_from_checkpoint=str(saved) if saved.exists() else None)
 
 

@@ -12,7 +12,7 @@ from ..plan import Turn, turn, turns
 from . import BASIC_AXES, epochs, features, lightning_setup
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 PACKAGES = ("lightning",)
@@ -25,19 +25,19 @@ def imports(environment: Environment) -> tuple[str, ...]:
     return lightning_setup.imports("lightning.pytorch", environment)
 
 
-def _saver(lightning: Any, cell: Cell, seat: Seat) -> Any:
+def _saver(lightning: Any, cell: Cell, context: RankContext) -> Any:
     """Without a number of steps, it saves at the end of each epoch."""
     steps = None if cell.resume is Resume.EPOCH_END else cell.resume.steps_before_the_save
-    folder = epochs.checkpoint_folder(seat)
+    folder = epochs.checkpoint_folder(context)
     return lightning.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=steps)
 
 
-def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+def train(workload: Workload, cell: Cell, context: RankContext) -> None:
     from torch.utils.data import DataLoader
 
     lightning = lightning_setup.package("lightning.pytorch")
     automatic = cell.optimization is Optimization.AUTOMATIC
-    plan = turns(cell, seat.rank, workload.phases)
+    plan = turns(cell, context.rank, workload.phases)
     # A GAN's training_step trains both networks, so it takes a whole window.
     size = 1 if workload.phases == 1 else workload.phases * cell.accumulate_grad_batches
 
@@ -79,22 +79,22 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     workload.checkpoint(cell.checkpointing)
     features.compile_losses(workload, cell)
     trainer = lightning.Trainer(
-        **lightning_setup.options(lightning, cell, seat),
+        **lightning_setup.options(lightning, cell, context),
         # Lightning rejects accumulate_grad_batches with manual optimization.
         accumulate_grad_batches=cell.accumulate_grad_batches if automatic else 1,
         max_epochs=EPOCHS if cell.resumes else 1,
         use_distributed_sampler=cell.resumes,
-        default_root_dir=seat.folder,
+        default_root_dir=context.folder,
         logger=False,
         enable_checkpointing=cell.resumes,
-        callbacks=[_saver(lightning, cell, seat)] if cell.resumes else None,
+        callbacks=[_saver(lightning, cell, context)] if cell.resumes else None,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     if not cell.resumes:
         trainer.fit(Module(), DataLoader(range(len(plan) // size)))
         return
-    file = epochs.checkpoint_folder(seat) / f"step={cell.resume.steps_before_the_save}.ckpt"
+    file = epochs.checkpoint_folder(context) / f"step={cell.resume.steps_before_the_save}.ckpt"
     # The Trainer's own sampler shuffles a loader for training, even one that was built with shuffle=False.
     order = {"shuffle": True} if cell.shuffle else {"sampler": epochs.distributed_sampler(cell)}
     trainer.fit(Module(), epochs.loader(cell, **order), ckpt_path=file if file.exists() else None)

@@ -12,7 +12,7 @@ from ....core.outcome import Environment
 from . import gradient_scaler, release
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
 
 _STANDALONE = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
@@ -32,7 +32,7 @@ def unsupported(cell: Cell, environment: Environment) -> str:
     return f"the driver needs Lightning 2.0 or later, and this is {version}" if release(version) < (2, 0) else ""
 
 
-def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
+def options(lightning: Any, cell: Cell, context: RankContext) -> dict[str, Any]:
     """Arguments for ``Trainer`` or ``Fabric``.
 
     Each rank is a node with one device. That holds for one GPU a rank, a shared GPU and a cluster alike.
@@ -50,7 +50,7 @@ def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
             return 0
 
         def node_rank(self) -> int:
-            return seat.rank
+            return context.rank
 
     # Callbacks that other packages register are no part of a cell, and the search for them is an eighth of its time.
     for name in ("trainer.connectors.callback_connector", "fabric"):
@@ -58,7 +58,7 @@ def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
         if module and hasattr(module, "_load_external_callbacks"):
             vars(module)["_load_external_callbacks"] = lambda *group: []
 
-    kind, _, index = seat.device.partition(":")
+    kind, _, index = context.device.partition(":")
     chosen = {
         "accelerator": kind,
         "devices": [int(index)] if index else 1,
@@ -69,4 +69,4 @@ def options(lightning: Any, cell: Cell, seat: Seat) -> dict[str, Any]:
         return {**chosen, "precision": cell.precision.value}
     # On CPU, precision="16-mixed" falls back to bf16 with only a warning. The Trainer's plugin was renamed in 2.2.
     mixed = getattr(plugins, "MixedPrecision", None) or plugins.MixedPrecisionPlugin
-    return {**chosen, "plugins": [mixed("16-mixed", kind, gradient_scaler(cell, seat.device))]}
+    return {**chosen, "plugins": [mixed("16-mixed", kind, gradient_scaler(cell, context.device))]}

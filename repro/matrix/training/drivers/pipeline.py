@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ....core.cell import Cell, Strategy
 from ....core.pipeline_axis import MICRO_BATCHES, RANKS_OF_A_PIPELINE
-from ....launch.inside.job import Seat
+from ....launch.inside.job import RankContext
 from .. import plan
 from ..graph_workload import Blocks
 from ..workload import autocast
@@ -46,34 +46,34 @@ class _Part(Blocks):
             return super().forward(x, ids)
 
 
-def _stages(workload: Any, cell: Cell, seat: Seat) -> list[Any]:
+def _stages(workload: Any, cell: Cell, context: RankContext) -> list[Any]:
     """The workload is left with only this rank's blocks."""
-    shape, device = (cell.replicas, RANKS_OF_A_PIPELINE), torch.device(seat.device)
+    shape, device = (cell.replicas, RANKS_OF_A_PIPELINE), torch.device(context.device)
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "pipeline"))
     blocks, stages = list(workload.model.children()), []
     for number in range(len(blocks)):
         delattr(workload.model, str(number))
-    for number in cell.pipeline.stages_of(seat.rank % RANKS_OF_A_PIPELINE):
+    for number in cell.pipeline.stages_of(context.rank % RANKS_OF_A_PIPELINE):
         own = {block: blocks[block] for block in cell.pipeline.blocks_of(number)}
         for block in own:
             workload.model.add_module(str(block), blocks[block])
-        module = _replicated(_Part(own, cell, seat.device), cell, mesh["replicas"], seat.device)
+        module = _replicated(_Part(own, cell, context.device), cell, mesh["replicas"], context.device)
         group = mesh["pipeline"].get_group()
         stages.append(pipelining.PipelineStage(module, number, cell.pipeline.stages, device, group=group))
     return stages
 
 
-def train(workload: Any, cell: Cell, seat: Seat) -> None:
+def train(workload: Any, cell: Cell, context: RankContext) -> None:
     def loss(output: Any, target: Any) -> Any:
         return workload.loss(output, target) / cell.accumulate_grad_batches
 
-    stages = _stages(workload.to(seat.device), cell, seat)
+    stages = _stages(workload.to(context.device), cell, context)
     kind = getattr(pipelining, cell.pipeline.schedule)
     schedule = kind(stages if len(stages) > 1 else stages[0], MICRO_BATCHES, loss_fn=loss)
     (optimizer,) = workload.optimizers()
     for window in range(plan.WINDOWS):
         optimizer.zero_grad(set_to_none=True)
-        own = plan.batches_of(cell, window)[seat.rank // RANKS_OF_A_PIPELINE :: cell.replicas]
+        own = plan.batches_of(cell, window)[context.rank // RANKS_OF_A_PIPELINE :: cell.replicas]
         for start in range(0, len(own), MICRO_BATCHES):
             x, ids, y = map(torch.cat, zip(*map(workload.batch, own[start : start + MICRO_BATCHES])))
             inputs = [x] if stages[0].is_first else []

@@ -11,7 +11,7 @@ from ..plan import Turn, turns
 from . import BASIC_AXES, features, gradient_scaler
 
 if TYPE_CHECKING:
-    from ....launch.inside.job import Seat
+    from ....launch.inside.job import RankContext
     from ..workload import Workload
 
 PACKAGES = ()
@@ -35,7 +35,7 @@ def _wrap(workload: Workload, cell: Cell, device: str) -> Any:
     return DistributedDataParallel(workload, None if device == "cpu" else [device], **cell.ddp_options())
 
 
-def train(workload: Workload, cell: Cell, seat: Seat) -> None:
+def train(workload: Workload, cell: Cell, context: RankContext) -> None:
     from ..workload import autocast
     from . import torch_checkpoints
 
@@ -43,15 +43,15 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
     if cell.is_a_pipeline:
         from . import pipeline
 
-        pipeline.train(workload, cell, seat)
+        pipeline.train(workload, cell, context)
         return
     features.compile_losses(workload, cell)
-    model = _wrap(workload.to(seat.device), cell, seat.device)
+    model = _wrap(workload.to(context.device), cell, context.device)
     hook = features.add_comm_hook(model, cell)
-    optimizers, scaler = features.optimizers(workload, cell), gradient_scaler(cell, seat.device)
-    plan: Iterable[Turn] = turns(cell, seat.rank, workload.phases)
+    optimizers, scaler = features.optimizers(workload, cell), gradient_scaler(cell, context.device)
+    plan: Iterable[Turn] = turns(cell, context.rank, workload.phases)
     if cell.resumes:
-        plan = torch_checkpoints.turns(model, optimizers[0], scaler, hook, cell, seat)
+        plan = torch_checkpoints.turns(model, optimizers[0], scaler, hook, cell, context)
     with features.joining(model, optimizers, cell):
         for turn in plan:
             optimizer = optimizers[turn.phase]
@@ -61,7 +61,7 @@ def train(workload: Workload, cell: Cell, seat: Seat) -> None:
             for only in range(workload.losses_per_phase):
                 sync = contextlib.nullcontext() if turn.sync else features.no_sync(model, cell)
                 with workload.phase(optimizers, turn.phase), sync:
-                    with autocast(cell.precision, seat.device):
+                    with autocast(cell.precision, context.device):
                         loss = model(turn.batch, turn.phase, only)[0] / cell.accumulate_grad_batches
                     (scaler.scale(loss) if scaler else loss).backward()
             if turn.last and scaler:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ....core.cell import Cell, Optimizer
 from ....core.resume_axes import Loader, Saving
-from ....launch.inside.job import Seat
+from ....launch.inside.job import RankContext
 from ..plan import Turn
 from . import epochs
 
@@ -43,10 +43,10 @@ def _load_distributed(model: Any, optimizer: Any, folder: Path) -> None:
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
-def turns(model: Any, optimizer: Any, scaler: Any, hook: Any, cell: Cell, seat: Seat) -> Iterator[Turn]:
+def turns(model: Any, optimizer: Any, scaler: Any, hook: Any, cell: Cell, context: RankContext) -> Iterator[Turn]:
     """``hook`` is the state of the comm hook. It and the loader's differ by rank, so each rank saves its own."""
-    sampler, place, folder = epochs.distributed_sampler(cell), epochs.Place(), epochs.checkpoint_folder(seat)
-    loader, file = epochs.loader(cell, sampler=sampler), folder / f"rank{seat.rank}.pt"
+    sampler, place, folder = epochs.distributed_sampler(cell), epochs.Place(), epochs.checkpoint_folder(context)
+    loader, file = epochs.loader(cell, sampler=sampler), folder / f"rank{context.rank}.pt"
     stateful, distributed = cell.loader is Loader.STATEFUL, cell.saving is Saving.DCP
     parts = {"place": place, "scaler": scaler, "loader": loader if stateful else None}
     parts = {name: part for name, part in parts.items() if part is not None}

@@ -33,7 +33,7 @@ def _has_written(heartbeat: Heartbeat, position: Position) -> bool:
     return bool(heartbeat.place.collective) and time.time() - status.advanced > _BLOCKED_SECONDS
 
 
-class Keeper:
+class CheckpointChooser:
     """``wanted`` counts the job's checkpoints from 1. Without it, the first one with an optimizer's state is taken,
     since a job may also export its best weights. If none has any, the first of all stays.
     """

@@ -12,10 +12,10 @@ from ...core.cell import Checkpointing
 from ...core.traits import Traits
 from ...record.leaves import leaves_behind
 from .graph_workload import Chain
-from .survey_sparse import sparse_traits
+from .sparse_traits import sparse_traits
 from .workload import Workload, parameters_of
 
-SURVEYED_RANKS = 2
+MEASURED_RANKS = 2
 
 
 def _arrivals(workload: Workload, batches: int) -> list[Counter[str]]:
@@ -107,12 +107,12 @@ def _optimizer_state_is_partial(workload: Workload) -> bool:
     return len({bool(optimizer.state.get(each)) for each in parameters_of(optimizer) if each.requires_grad}) > 1
 
 
-def survey(workload: Workload) -> Traits:
+def measure_traits(workload: Workload) -> Traits:
     backwards = workload.phases * workload.losses_per_phase
-    by_rank: list[set[frozenset[str]]] = [set() for _ in range(SURVEYED_RANKS)]
+    by_rank: list[set[frozenset[str]]] = [set() for _ in range(MEASURED_RANKS)]
     every = _arrivals(workload, len(workload.batches))
     for number, arrivals in enumerate(every):
-        by_rank[number // backwards % SURVEYED_RANKS].add(frozenset(arrivals))
+        by_rank[number // backwards % MEASURED_RANKS].add(frozenset(arrivals))
     reached = set().union(*by_rank)
     partial_state = _optimizer_state_is_partial(workload)
     sparse, unused_output = sparse_traits(workload), _returns_an_unused_output(workload)

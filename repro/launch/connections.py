@@ -17,7 +17,7 @@ _CHUNK_BYTES = 1 << 20  # so that neither side holds a whole trace in memory
 _ANY_FILE = r"[^/]+"
 
 
-def set_patience(link: connection.Connection, seconds: int) -> None:
+def set_timeout(link: connection.Connection, seconds: int) -> None:
     """A read or write that makes no headway for this long raises ``OSError``. With 0, none does."""
     with socket.socket(fileno=os.dup(link.fileno())) as raw:
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # notices a node that lost its power
@@ -28,10 +28,10 @@ def set_patience(link: connection.Connection, seconds: int) -> None:
 def admit(listener: socket.socket, key: str) -> connection.Connection:
     """Raises ``OSError``, ``EOFError`` or ``AuthenticationError`` if nobody with the key has called."""
     link = connection.Connection(listener.accept()[0].detach())
-    set_patience(link, _HANDSHAKE_SECONDS)
+    set_timeout(link, _HANDSHAKE_SECONDS)
     connection.deliver_challenge(link, key.encode())
     connection.answer_challenge(link, key.encode())
-    set_patience(link, 0)
+    set_timeout(link, 0)
     return link
 
 
@@ -40,10 +40,10 @@ def call(host: str, port: int, key: str, seconds: int) -> connection.Connection:
     raw = socket.create_connection((host, port), seconds)
     raw.setblocking(True)
     link = connection.Connection(raw.detach())
-    set_patience(link, seconds)
+    set_timeout(link, seconds)
     connection.answer_challenge(link, key.encode())
     connection.deliver_challenge(link, key.encode())
-    set_patience(link, 0)
+    set_timeout(link, 0)
     return link
 
 

@@ -5,7 +5,7 @@ from multiprocessing import Pipe
 
 import pytest
 
-from repro.launch import links
+from repro.launch import connections
 
 
 def test_the_chosen_files_arrive_whole_and_the_link_stays_usable(tmp_path):
@@ -16,8 +16,8 @@ def test_the_chosen_files_arrive_whole_and_the_link_stays_usable(tmp_path):
         ours, theirs = Pipe()
         with ours, theirs:
             (tmp_path / "2.trace").mkdir()
-            sending = pool.submit(links.send_files, theirs, tmp_path, r"\d\.trace")
-            links.receive_files(ours, tmp_path / "2.trace")
+            sending = pool.submit(connections.send_files, theirs, tmp_path, r"\d\.trace")
+            connections.receive_files(ours, tmp_path / "2.trace")
             sending.result()
             theirs.send("next")
             assert ours.recv() == "next"
@@ -29,5 +29,5 @@ def test_a_name_that_leads_out_of_the_folder_is_refused(tmp_path):
     with ours, theirs:
         theirs.send_bytes(b"../outside")
         with pytest.raises(ConnectionError, match="none of the job's files"):
-            links.receive_files(ours, tmp_path / "received")
+            connections.receive_files(ours, tmp_path / "received")
     assert not (tmp_path / "outside").exists()

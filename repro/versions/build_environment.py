@@ -20,7 +20,7 @@ from .cache import Stack
 from .environments import activated
 from .probes import last_error, stop_if_disk_full
 from .repository import Repository, detached
-from .trial import Result, Seen, short
+from .trial import ProbeResult, Result, short
 
 _SOURCE_FOLDERS = ("src", "lib", "python", "")  # where projects keep their package
 _BUILD_SECONDS = 12 * 3600  # a first build of torch with CUDA takes hours
@@ -64,7 +64,7 @@ def _users_sites() -> list[str]:
     return [*map(os.path.abspath, on_the_path), *personal, *site.getsitepackages()]
 
 
-class Workshop:
+class BuildEnvironment:
     """``build`` is a shell command. Its products stay from one commit to the next, so that it can be incremental."""
 
     def __init__(self, folder: Path, repository: Repository, module: str, build: str | None) -> None:
@@ -85,7 +85,7 @@ class Workshop:
         finally:
             shutil.rmtree(self.stack.folder, ignore_errors=True)
 
-    def prepare(self, commit: str, log: Path) -> Seen | None:
+    def prepare(self, commit: str, log: Path) -> ProbeResult | None:
         """A skip, if the commit does not build."""
         if commit == self._ready:
             return None
@@ -97,7 +97,9 @@ class Workshop:
             if process.run(["sh", "-c", self._build], variables, log, _BUILD_SECONDS, folder) != 0:
                 output = log.read_text(errors="replace")
                 stop_if_disk_full(output, log)
-                return Seen(Result.SKIPPED, f"does not build: {last_error(output) or 'the command printed nothing'}")
+                return ProbeResult(
+                    Result.SKIPPED, f"does not build: {last_error(output) or 'the command printed nothing'}"
+                )
         self._ready = commit
         return None
 

@@ -11,28 +11,30 @@ from ..core.errors import BadInput
 from .environments import Builder
 from .index import Index, Release
 from .journal import Journal
-from .kept import Kept
+from .kept import KeptPackages
 from .probes import Probe
 from .requirements import newest_pin_date, parse
 from .resolve import Request
-from .trial import Mishap, Purpose, Result, Seen, Trial
+from .trial import EnvironmentFault, ProbeResult, Purpose, Result, Trial
 from .uv_tool import Uninstallable
 
 
 @dataclass(frozen=True)
-class Beside:
+class ExtraPackages:
     """What the user wants beside every release. A stack is no older than ``date``, that of its newest part."""
 
     requirements: tuple[str, ...]
     date: datetime.date | None
-    kept: Kept
+    kept: KeptPackages
 
     @classmethod
-    def checked(cls, package: str, requirements: tuple[str, ...], index: Index, keep: Sequence[str] = ()) -> Beside:
+    def checked(
+        cls, package: str, requirements: tuple[str, ...], index: Index, keep: Sequence[str] = ()
+    ) -> ExtraPackages:
         parsed = list(map(parse, requirements))
         if any(requirement.name == package for requirement in parsed):
             raise BadInput(f"--with names {package}, which the search chooses. Leave it out.")
-        kept = Kept.checked(keep, taken=[package, *(requirement.name for requirement in parsed)])
+        kept = KeptPackages.checked(keep, taken=[package, *(requirement.name for requirement in parsed)])
         dates = [newest_pin_date(parsed, index), *kept.dates(index)]
         return cls(requirements, max(filter(None, dates), default=None), kept)
 
@@ -48,17 +50,17 @@ class Beside:
 
 
 @dataclass(frozen=True)
-class Bench:
+class ProbeRunner:
     builder: Builder
     journal: Journal
 
     def run(self, probe: Probe, release: Release, requests: Iterable[Request], purpose: Purpose) -> Trial:
         """The trial in the first of ``requests`` that installs and imports, or else the skip of the last."""
         log = self.journal.new_log(f"{release.package}-{release.version}")
-        trial = unbuilt = Trial(str(release.version), release.date, purpose, Seen(Result.SKIPPED), log)
+        trial = unbuilt = Trial(str(release.version), release.date, purpose, ProbeResult(Result.SKIPPED), log)
         if unmet := probe.unmet(release):
             log.write_text(f"{unmet}\n")
-            return dataclasses.replace(unbuilt, seen=Seen(Result.UNSUPPORTED, unmet))
+            return dataclasses.replace(unbuilt, seen=ProbeResult(Result.UNSUPPORTED, unmet))
         keys = set()
         for request in requests:
             try:
@@ -70,10 +72,10 @@ class Bench:
                     seen = probe.run(stack, release.package, log)
             except Uninstallable as error:
                 log.write_text(f"{error}\n")
-                trial = dataclasses.replace(unbuilt, seen=Seen(Result.SKIPPED, str(error)))
+                trial = dataclasses.replace(unbuilt, seen=ProbeResult(Result.SKIPPED, str(error)))
                 continue
             kept = request.kept.versions
             trial = dataclasses.replace(unbuilt, seen=seen, python=stack.python, packages=stack.packages, kept=kept)
-            if seen.mishap is not Mishap.MISSING_MODULE:
+            if seen.mishap is not EnvironmentFault.MISSING_MODULE:
                 break
         return trial
