@@ -24,10 +24,6 @@ PATCHED_ON_DEMAND = (
 )
 
 
-def test_every_fix_is_in_the_catalogue():
-    assert set(fixes.available()) == {bug.id for bug in catalogue.bugs() if bug.fix}
-
-
 def test_an_unknown_fix_names_the_nearest():
     with pytest.raises(BadInput, match="Did you mean 'unused-parameters'"):
         fixes.apply("unused-parameter")

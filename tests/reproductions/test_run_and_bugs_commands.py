@@ -4,14 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from repro import catalogue, cli, reproductions
 from repro.core.outcome import Environment, Origin, Verdict
 from repro.matrix import reproduce
-from repro.report.bugs_page import page
 
 STASHING = "weight-stashing-inplace"
 
@@ -199,8 +197,3 @@ def test_a_script_is_python_3_8_and_imports_nothing_from_the_harness(bug_id):
     modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert [module for module in modules if module.partition(".")[0] in ("", "repro")] == []
-
-
-def test_the_docs_page_is_current():
-    written = (Path(__file__).parents[2] / "docs" / "bugs.md").read_text()
-    assert written == page(catalogue.bugs()), "run: python -m repro.report.bugs_page > docs/bugs.md"

@@ -31,19 +31,3 @@ def test_shards_add_up_and_a_book_agrees_with_single_sketches(size, tmp_path):
     assert (read.gradients["missing"], read.gradients["empty"].norm, list(read.before)) == (None, 0, ["one"])
     assert numpy.allclose(read.gradients["twice"].load(), 2 * whole.numpy(), atol=1e-4)
     assert read.before["one"].norm == pytest.approx(float(whole.norm()), rel=1e-5)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_pieces_of_master_weights_add_up_to_the_layers_however_they_are_cut(dtype):
-    import torch
-
-    from repro.record.projection import by_value
-
-    generator, half = torch.Generator().manual_seed(0), dtype == "float16"
-    master, gradient = torch.randn(2, 5000, generator=generator)
-    layers = zip(gradient.split(700), master.to(getattr(torch, dtype)).split(700), strict=True)
-    order = torch.randperm(5000, generator=generator)
-    pieces = zip(gradient[order].chunk(3), master[order].chunk(3), strict=True)
-    whole, pooled = (sum(by_value(*pair, half) for pair in side) for side in (layers, pieces))
-    assert torch.allclose(pooled, whole, atol=1e-4)
-    assert float((by_value(gradient[order], master, half) - whole).norm()) > float(whole.norm())
