@@ -1,89 +1,15 @@
-"""The HTML reports, in one headless Chromium."""
+"""What the HTML reports show."""
 
-import json
 import shlex
-import shutil
 
 import documents
 import pytest
+from browsing import LAPTOP, PHONE, close_cell, commands, open_cell, signs
 from documents import MARKUP
 
 from repro.core.cell import Cell
 from repro.matrix.suites import load_suite
 from repro.report import html
-
-LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not chromium:
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    return browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture(scope="module")
-def core(tmp_path_factory):
-    path = tmp_path_factory.mktemp("core") / "core.html"
-    path.write_text(html.page(documents.core()), encoding="utf-8")
-    return path
-
-
-@pytest.fixture
-def show(tab, cli, tmp_path):
-    """Opens a document's page, or a page already written. It must fetch nothing, and break no rule of its policy."""
-    opened, requests, errors = set(), set(), []
-    listeners = {
-        "request": lambda request: requests.add(request.url.partition("#")[0]),
-        "pageerror": lambda error: errors.append(error),
-        "console": lambda message: errors.append(message.text),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-
-    def open_page(source, size=LAPTOP, fragment=""):
-        if isinstance(source, dict):
-            (tmp_path / "results.json").write_text(json.dumps(source))
-            assert cli("report", tmp_path / "results.json", "--html", tmp_path / "page.html")[0] == 0
-            source = tmp_path / "page.html"
-        opened.add(source.as_uri())
-        tab.set_viewport_size(size)
-        tab.goto(source.as_uri() + fragment)
-        return tab
-
-    yield open_page
-    tab.goto("about:blank")
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert (requests, errors) == (opened, [])
-
-
-def signs(page):
-    return "".join(sorted(page.locator("#grid button").all_inner_texts()))
-
-
-def open_cell(page, kind):
-    page.locator(f"#grid button.{kind}").last.click()
-    page.wait_for_selector("dialog[open]")
-    return page.locator("dialog")
-
-
-def close_cell(page):
-    page.keyboard.press("Escape")
-    page.wait_for_url(lambda url: "cell=" not in url)
-
-
-def commands(within):
-    return within.locator(".command pre").all_inner_texts()
 
 
 def test_the_headline_says_what_fails_and_what_cures_it_even_without_javascript(browser, core):
