@@ -10,7 +10,7 @@ from ..core.errors import BadInput, CannotRun, unknown
 from ..core.outcome import Verdict
 from .finding import Doubt, Finding, Gap, Judgement
 
-_FAULT = 1
+FAULT_STATUS = 1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Acceptance:
     def exit_status(self, judged: Judgement) -> int:
         faults = judged.findings + judged.warnings if self.strict else judged.findings
         if not all(map(self.allows, faults)):
-            return _FAULT
+            return FAULT_STATUS
         nothing_ran = judged.verdict is Verdict.INCONCLUSIVE and not judged.gaps
         if nothing_ran or not all(map(self.allows, judged.gaps)):
             return CannotRun.exit_status

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from .. import catalogue
-from ..check.acceptance import Acceptance
+from ..check.acceptance import FAULT_STATUS, Acceptance
 from ..check.finding import Check, Finding, Tried
 
 UNKNOWN_ADVICE = "This is no bug that the catalogue knows. Start from the error and its line; the other ranks follow."
@@ -26,6 +27,29 @@ def checkpoint(tried: Tried) -> str:
     within = f" and {tried.micro_batches} micro-batches of the next" if tried.micro_batches else ""
     saved = f" at {tried.saved_at}" if tried.saved_at else ""
     return f"checkpoint {tried.number}, {tried.path}, saved{saved} after optimizer step {tried.step}{within}"
+
+
+def passed_or_failed(fields: Mapping[str, Any]) -> str:
+    """Why the exit status is what it is, where ``--strict`` or ``--allow`` had a part in it. Otherwise empty.
+
+    It reads the fields of the JSON file, so that a saved check is explained as the terminal explained it.
+    """
+    status, allowed = fields.get("exit_status"), fields.get("allowed", [])
+
+    def not_allowed(kind: str, key: str) -> str:
+        names = [found[key] or "a fault of an unknown kind" for found in fields.get(kind, [])]
+        return ", ".join(name for name in dict.fromkeys(names) if name not in allowed)
+
+    findings = not_allowed("findings", "bug")
+    if status == FAULT_STATUS and not findings:
+        reason = f"--strict counts a warning as a fault ({not_allowed('warnings', 'bug')})"
+    elif not allowed:
+        return ""
+    elif status:
+        reason = f"--allow accepts {', '.join(allowed)}, but not {findings or not_allowed('gaps', 'id')}"
+    else:
+        reason = f"--allow accepts {', '.join(allowed)}"
+    return f"{'failed' if status else 'passed'} with exit status {status}: {reason}"
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

@@ -55,16 +55,6 @@ def _not_checked(judged: Judgement) -> str:
     return "\n".join(["not checked:", *lines])
 
 
-def _why_this_status(judged: Judgement, acceptance: Acceptance) -> str:
-    """Only where the options make it another than the verdict's, or accept something."""
-    status, accepted, reasons = acceptance.exit_status(judged), acceptance.accepted(judged), []
-    if accepted:
-        reasons.append(f"--allow accepts {', '.join(accepted)}")
-    if acceptance.strict and not all(map(acceptance.allows, judged.warnings)):
-        reasons.append("--strict counts a warning as a fault")
-    return wrap("; ".join(reasons), f"exit status {status}: ") if reasons else ""
-
-
 def render(check: Check, acceptance: Acceptance = _BY_DEFAULT) -> str:
     judged = check.judgement
     parts = [_finding(finding) for finding in judged.findings]
@@ -82,5 +72,5 @@ def render(check: Check, acceptance: Acceptance = _BY_DEFAULT) -> str:
         parts.append("verified:\n" + "\n".join(map(_verified, judged.verified)))
     if judged.steps or judged.gaps:
         parts.append(_not_checked(judged))
-    parts.append(_why_this_status(judged, acceptance))
+    parts.append(wrap(check_json.passed_or_failed(check_json.document(check, acceptance))))
     return "\n\n".join(filter(None, parts))

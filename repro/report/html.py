@@ -74,6 +74,7 @@ def _check(document: Mapping[str, Any]) -> str:
     fields = {
         "check": {**lists, "reason": "", **document},
         "verdict": Verdict(document["verdict"]),
+        "passed_or_failed": check_json.passed_or_failed(document),
         "tried": check_json.checkpoint(structure(document["checkpoint"], Tried)) if document.get("checkpoint") else "",
         "verified_fixes": fixes.split() if isinstance(fixes, str) else fixes,
         "stack": summary.stack(structure(stack, Environment)) if stack.get("torch") else "",

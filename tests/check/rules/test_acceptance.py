@@ -48,7 +48,7 @@ def test_what_is_allowed_is_still_shown_and_still_sets_the_verdict():
     assert text.startswith("mismatch: the same samples")
     assert "warning: a local buffer" in text
     assert "the weight of each sample [loss-unreadable]" in text
-    assert text.endswith("exit status 0: --allow accepts unsharded-data, loss-unreadable")
+    assert text.endswith("passed with exit status 0: --allow accepts unsharded-data, loss-unreadable")
     assert (document["verdict"], document["allowed"]) == ("mismatch", ["unsharded-data", "loss-unreadable"])
     assert document["warnings"][0].keys() == document["findings"][0].keys()
     page = html.page(document)
