@@ -49,7 +49,7 @@ def _start(options: argparse.Namespace, earlier: Quarry | None, launcher: Launch
     ranks.require_one_stack(earlier.environment, launcher.environment, options.resume)
     if options.seed not in (None, earlier.seed) or report.only_of(earlier) != options.only:
         raise BadInput(f"{options.resume} is of another --seed or --only. Leave them out, or start without --resume.")
-    return dataclasses.replace(earlier, minutes=options.minutes or earlier.minutes)
+    return dataclasses.replace(earlier, minutes=options.minutes or earlier.minutes, arguments=arguments)
 
 
 def _hunt(launcher: Launcher, start: Quarry, only: Choices, options: argparse.Namespace) -> Quarry:

@@ -1,4 +1,4 @@
-"""What a reader of a matrix run needs first: what fails, what cures it, and how close the matches are."""
+"""What a reader of a matrix run needs first: what fails, what cures it, what did not run, and the matches' errors."""
 
 from __future__ import annotations
 
@@ -48,22 +48,41 @@ def _remedy(outcome: Outcome) -> str:
     return "A fix exists, but was not tried, for" if bug.fix else "There is no fix, only advice, for"
 
 
-def what_fails(results: Results) -> str:
-    failed, ran = failing(results), len(results.outcomes)
+def _what_fails(results: Results) -> str:
+    failed = failing(results)
+    ran = [outcome for outcome in results.outcomes if outcome.attempt.verdict is not Verdict.UNSUPPORTED]
     if failed:
         verb = "fails" if len(failed) == 1 else "fail"
-        return f"{len(failed)} of {count(ran)} {verb} on this stack: {_tally(failed)}."
-    if any(outcome.attempt.verdict is Verdict.MATCH for outcome in results.outcomes):
-        return f"No cell{'' if results.complete else ' that ran'} fails on this stack: {_tally(results.outcomes)}."
-    return f"Nothing was proved on this stack: {_tally(results.outcomes) or 'no cell ran'}."
+        return f"{len(failed)} of {count(len(ran))} {verb} on this stack: {_tally(failed)}."
+    if any(outcome.attempt.verdict is Verdict.MATCH for outcome in ran):
+        return f"No failure in the {count(len(ran))} that ran on this stack: {_tally(ran)}."
+    return f"Nothing was proved on this stack: {_tally(ran) or 'no cell ran'}."
 
 
-def what_cures(results: Results) -> str:
+def _what_cures(results: Results) -> str:
     failed = failing(results)
     sentences = []
     for remedy, number in Counter(map(_remedy, failed)).most_common():
         sentences.append(f"{remedy} {'all ' if number == len(failed) > 1 else ''}{number}.")
     return " ".join(sentences)
+
+
+def _what_did_not_run(results: Results) -> str:
+    parts = []
+    if not results.complete:
+        parts.append(f"{count(results.planned - len(results.outcomes))} that this unfinished run did not reach")
+    if unsupported := sum(outcome.attempt.verdict is Verdict.UNSUPPORTED for outcome in results.outcomes):
+        parts.append(count(unsupported, "unsupported cell"))
+    if results.shard and results.shard.count > 1:
+        parts.append(count(results.shard.count - 1, "other shard"))
+    if "--only" in results.arguments:
+        parts.append("the cells that --only leaves out")
+    return f"Not run: {'; '.join(parts)}." if parts else ""
+
+
+def answer(results: Results) -> str:
+    """It is often read or quoted alone, so it says itself which cells it does not speak for."""
+    return " ".join(filter(None, [_what_fails(results), _what_cures(results), _what_did_not_run(results)]))
 
 
 def _shared_rounding(cells: Sequence[Cell]) -> str:

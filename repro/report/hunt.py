@@ -44,16 +44,26 @@ def progress(quarry: Quarry) -> str:
     return f"{quarry.seconds / 60:.1f} of {quarry.minutes:g} minutes: {summary.count(quarry.tried)}, {so_far}"
 
 
+def what_ran(quarry: Quarry) -> str:
+    hunt = summary.with_flags(f"Hunt with seed {quarry.seed}", quarry.arguments)
+    return f"{hunt} on {summary.stack(quarry.environment)}"
+
+
 def effort(quarry: Quarry) -> str:
-    return f"{summary.count(quarry.tried)} tried, in {quarry.runs} runs and {quarry.seconds / 60:.1f} minutes"
+    spent = f"{summary.count(quarry.tried)} tried, in {quarry.runs} runs and {quarry.seconds / 60:.1f} minutes"
+    return f"{spent} of the {quarry.minutes:g} planned" if quarry.seconds < 60 * quarry.minutes else spent
 
 
 def found(quarry: Quarry) -> str:
     families, unexplained = len(quarry.families), len(quarry.unexplained)
     if not quarry.tried:
         return "Nothing was proved: no cell ran."
+    if not families and quarry.flaky:
+        return "No failure came every time."
     if not families:
-        return "No failure came every time." if quarry.flaky else f"No failure in {summary.count(quarry.tried)}."
+        inconclusive = sum(family.cells for family in quarry.inconclusive)
+        but = f", but {inconclusive} proved nothing" if inconclusive else ""
+        return f"No failure in {summary.count(quarry.tried)}{but}."
     known = f"The catalogue does not explain {unexplained}." if unexplained else "None is new to the catalogue."
     return f"{families} {'family' if families == 1 else 'families'} of failures. {known}"
 
@@ -89,7 +99,7 @@ def _in_brief(heading: str, families: Sequence[Family]) -> Iterator[Text]:
 
 def text(quarry: Quarry) -> Text:
     unexplained = quarry.unexplained
-    lines = [Text(wrap(f"Hunt with seed {quarry.seed} on {summary.stack(quarry.environment)}") + "\n")]
+    lines = [Text(wrap(what_ran(quarry)) + "\n")]
     for family in unexplained:
         lines += _in_full("NOT IN THE CATALOGUE", family, "bold red")
     for family in quarry.flaky:

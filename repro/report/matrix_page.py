@@ -108,8 +108,7 @@ def fields(results: Results, draw: Callable[[Panel], str]) -> dict[str, Any]:
     layout = grid.lay_out(settings, list(choices))
     return {
         "results": results,
-        "what_fails": headline.what_fails(results),
-        "what_cures": headline.what_cures(results),
+        "answer": headline.answer(results),
         "closeness": headline.closeness(results),
         "totals": summary.totals(results),
         "conclusion": summary.conclusion(results),

@@ -43,6 +43,24 @@ def stack(environment: Environment) -> str:
     return f"{versions}; {where(environment.backend, environment.device)}"
 
 
+def with_flags(name: str, flags: Sequence[str]) -> str:
+    return f"{name} ({shlex.join(flags)})" if flags else name
+
+
+def selection(results: Results) -> str:
+    """The suite, with every flag that chose its cells or how they ran."""
+    flags = list(results.arguments)
+    if "--suite" in flags:
+        place = flags.index("--suite")
+        del flags[place : place + 2]
+    shard = f", shard {results.shard.index}/{results.shard.count}" if results.shard else ""
+    return with_flags(results.suite, flags) + shard
+
+
+def what_ran(results: Results) -> str:
+    return f"Suite {selection(results)} on {stack(results.environment)}"
+
+
 def where(backend: str, device: str) -> str:
     return f"{device}, with {backend}" if device == REHEARSAL else f"{backend} on {device}"
 
@@ -160,7 +178,7 @@ def conclusion(results: Results) -> str:
         matches += outcome.final.verdict is Verdict.MATCH
     sentences = [f"{count(surprises)} not as predicted." if surprises else "All as predicted."]
     if results.expect is Expectation.MATCH:
-        passed = "Every cell that can run matches." if matches else "Not passed."
+        passed = "Every cell that ran matches." if matches else "Not passed."
         sentences = [f"Expected match, without fixes: {count(surprises)} did not." if surprises else passed]
     if not results.complete:
         sentences = [

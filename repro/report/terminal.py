@@ -71,9 +71,8 @@ def _with_its_command(rows: list[tuple[str, str]], bug: summary.BugSummary) -> s
 
 
 def _sections(results: Results) -> Iterator[Text]:
-    shard = f", shard {results.shard.index}/{results.shard.count}" if results.shard else ""
-    yield Text(wrap(f"Suite {results.suite}{shard} on {summary.stack(results.environment)}") + "\n")
-    yield Text(wrap(f"{headline.what_fails(results)} {headline.what_cures(results)}") + "\n", "bold")
+    yield Text(wrap(summary.what_ran(results)) + "\n")
+    yield Text(wrap(headline.answer(results)) + "\n", "bold")
     yield from _surprises(results)
     for bug in summary.by_bug(results):
         yield Text(wrap(f"{bug.id}: {bug.cells}"), "bold yellow")
@@ -94,8 +93,9 @@ def _sections(results: Results) -> Iterator[Text]:
         yield Text(labelled((figure.error, figure.covers) for figure in figures) + "\n")
     fine = results.complete and all(outcome.as_expected for outcome in results.outcomes)
     yield Text(wrap(f"{summary.totals(results)} ({results.seconds:.0f} s)"))
-    # A failure that was predicted is still no reason for green.
-    colour = "bold yellow" if headline.failing(results) else "bold green"
+    # A failure that was predicted is still no reason for green, and nor is a run that proved nothing.
+    proved = any(outcome.attempt.verdict is Verdict.MATCH for outcome in results.outcomes)
+    colour = "bold green" if proved and not headline.failing(results) else "bold yellow"
     yield Text(wrap(summary.conclusion(results)), colour if fine else "bold red")
 
 
@@ -151,8 +151,8 @@ def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
         "drifted": len(changes.drifted),
     }
     lines = [
-        Text(wrap(summary.stack(old.environment), "old  ")),
-        Text(wrap(summary.stack(new.environment), "new  ") + "\n"),
+        Text(wrap(summary.what_ran(old), "old  ")),
+        Text(wrap(summary.what_ran(new), "new  ") + "\n"),
         *_changes("newly broken", changes.newly_broken, "bold red"),
         *_drifts(changes.drifted),
         *_changes("newly fixed", changes.newly_fixed, "bold green"),

@@ -121,7 +121,7 @@ def test_a_cell_of_a_selection_runs_again_by_the_axes_of_its_suite_alone(show):
 def test_every_state_has_its_sign_and_its_explanation(show):
     page = show(documents.every_state())
     assert sorted(page.locator("#grid button").all_inner_texts()) == sorted([*"✓✓✕✕≠?·", "H!"])
-    assert page.inner_text("h1").startswith("4 of 8 cells fail on this stack: 2 crash, 1 mismatch, 1 hang.")
+    assert page.inner_text("h1").startswith("4 of 7 cells fail on this stack: 2 crash, 1 mismatch, 1 hang.")
     for kind, phrases in {
         "mismatch": ["head.weight", "There is no patch", "world size exactly once", "exceeded"],
         "hang": ["expected match, got hang", "No bug of the catalogue explains this", "train.py:7"],
