@@ -20,3 +20,9 @@ def close_cell(page):
 
 def commands(within):
     return within.locator(".command pre").all_inner_texts()
+
+
+def copied(page, button):
+    button.click()
+    page.wait_for_selector("text=Copied")
+    return page.evaluate("navigator.clipboard.readText()")

@@ -5,7 +5,7 @@ import shutil
 
 import documents
 import pytest
-from browsing import LAPTOP
+from browsing import LAPTOP, PHONE
 
 from repro.report import html
 
@@ -26,11 +26,19 @@ def tab(browser):
     return browser.new_page(permissions=["clipboard-read", "clipboard-write"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def core(tmp_path_factory):
     path = tmp_path_factory.mktemp("core") / "core.html"
     path.write_text(html.page(documents.core()), encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def phone(browser):
+    """Unlike a narrow window, it zooms out to fit a page that is too wide."""
+    page = browser.new_page(viewport=PHONE, is_mobile=True, has_touch=True)
+    yield page
+    page.close()
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import shlex
 
 import documents
 import pytest
-from browsing import LAPTOP, PHONE, close_cell, commands, open_cell, signs
+from browsing import LAPTOP, PHONE, close_cell, commands, copied, open_cell, signs
 from documents import MARKUP
 
 from repro.core.cell import Cell
@@ -83,9 +83,7 @@ def test_a_failing_cell_shows_its_cure_with_commands_to_copy(show, core, cli):
         assert printed in cli(*shlex.split(command)[1:])[1]
     (cell,) = load_suite().cells(rerun.partition("--only ")[2].split())
     assert cell.id == panel.locator("h2").inner_text()
-    panel.locator(".copy").nth(2).click()
-    page.wait_for_selector("text=Copied")
-    assert page.evaluate("navigator.clipboard.readText()") == fix
+    assert copied(page, panel.locator(".command .copy").nth(2)) == fix
     neighbours = ["static_graph=false", "accumulate_grad_batches=1", "optimization=manual"]
     assert panel.locator(".neighbours button").all_inner_texts() == neighbours
     panel.locator(".neighbours button").first.click()
@@ -206,7 +204,7 @@ def test_labels_stay_in_sight_and_cells_are_large_enough_to_hit(show, core, size
     assert cell.evaluate(LABELS_IN_SIGHT) == [True] * 5
     assert min(cell.bounding_box()["width"], cell.bounding_box()["height"]) >= least
     assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
-    assert open_cell(page, "crash").evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+    assert open_cell(page, "crash").locator("#panel").evaluate("panel => panel.scrollWidth <= panel.clientWidth")
 
 
 @pytest.mark.parametrize("suite", ["join", "sharded", "workloads"])

@@ -3,6 +3,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const table = document.getElementById("grid");
 const scroller = document.getElementById("scroll");
+const outOfSight = document.getElementById("out-of-sight");
 const LETTERS_IN_A_COLUMN = 4; // a longer heading stands upright
 const STEPS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
@@ -102,18 +103,34 @@ function drawCell(place, cell, view) {
   return button;
 }
 
+// A phone draws no scroll bar, and the columns in sight may be just those that match.
+function showOutOfSight() {
+  const [label, ...places] = table.tBodies[0]?.rows[0].cells ?? [];
+  const sides = places.map((place) => {
+    const { x, width } = place.getBoundingClientRect();
+    if (x + width / 2 < label.getBoundingClientRect().right) return "left";
+    return x + width / 2 > scroller.getBoundingClientRect().right ? "right" : "";
+  });
+  const unseen = buttons.flatMap((row) => row.filter((button, column) => button && sides[column]));
+  const failing = unseen.filter((button) => button.matches(".crash, .hang, .mismatch")).length;
+  const words = `Scroll for ${unseen.length} more ${unseen.length === 1 ? "cell" : "cells"}, ${failing || "none"} failing`;
+  outOfSight.textContent = `${sides.includes("left") ? "← " : ""}${words}${sides.includes("right") ? " →" : ""}`;
+  outOfSight.classList.toggle("alarm", failing > 0);
+  outOfSight.hidden = !unseen.length;
+}
+
 // Labels stick to the window. A grid that is wider than the window scrolls in a box, and they stick to that.
 function fitGrid() {
-  scroller.classList.remove("boxed");
-  scroller.classList.toggle("boxed", table.offsetWidth > scroller.clientWidth);
+  scroller.classList.toggle("boxed", table.offsetWidth > scroller.parentElement.clientWidth);
   scroller.style.setProperty("--label", `${table.querySelector("tbody th")?.offsetWidth ?? 0}px`);
   scroller.style.setProperty("--head", `${table.tHead?.offsetHeight ?? 0}px`);
+  showOutOfSight();
 }
 
 function drawGrid(cells, view) {
   table.replaceChildren();
   buttons = [];
-  if (!cells.length) return;
+  if (!cells.length) return fitGrid();
   const columns = grouped(cells, data.across).map((group) => group[0]);
   const keys = columns.map((cell) => keyOf(cell, data.across));
   table.style.setProperty("--widths", labelWidths());
@@ -166,4 +183,5 @@ table.addEventListener("focusin", (event) => {
   event.target.tabIndex = 0;
 });
 
+scroller.addEventListener("scroll", showOutOfSight);
 addEventListener("resize", fitGrid);

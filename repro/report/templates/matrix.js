@@ -2,6 +2,7 @@
 
 const filters = document.getElementById("filters");
 const dialog = document.getElementById("detail");
+const panel = document.getElementById("panel");
 const cells = data.cells.map(([id, places, before, after, bugs, asPredicted], index) => {
   return { id, places, before, after, bugs, asPredicted, index };
 });
@@ -13,16 +14,40 @@ function address() {
   return new URLSearchParams(location.hash.slice(1));
 }
 
-function go(wanted) {
-  history.pushState(null, "", `#${wanted}`);
+function addressWith(name, value, wanted = address()) {
+  if (value) wanted.set(name, value);
+  else wanted.delete(name);
+  return wanted;
+}
+
+// Each entry of the history that this page has shown gets a state, so one without is a link from outside.
+function go(wanted, state = {}) {
+  if (String(wanted) !== String(address())) history.pushState(state, "", `#${wanted}`);
   show();
 }
 
-function change(name, value) {
-  const wanted = address();
-  if (value) wanted.set(name, value);
-  else wanted.delete(name);
-  go(wanted);
+function replaceAddress(wanted) {
+  history.replaceState(history.state, "", `#${wanted}`);
+  show();
+}
+
+// The dialog takes one entry of the history, whichever cells it shows, and closing it gives that entry back.
+function goToCell(id) {
+  if (openCell) replaceAddress(addressWith("cell", id));
+  else go(addressWith("cell", id), { openedHere: true });
+}
+
+function leaveCell() {
+  if (history.state?.openedHere) history.back();
+  else replaceAddress(addressWith("cell", ""));
+}
+
+// The focus goes along, so that the next key acts on what is now in sight.
+function goToGrid() {
+  const first = table.querySelector("[tabindex='0']") ?? filters.elements[0];
+  document.getElementById("cells").scrollIntoView();
+  first.focus({ preventScroll: true });
+  first.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 function passes(cell, name, value, view) {
@@ -86,12 +111,12 @@ async function showCell(cell) {
     table.querySelector(`[data-cell="${closed.index}"]`)?.focus();
     return;
   }
-  const panel = await panelOf(cell);
+  const content = await panelOf(cell);
   if (cell !== openCell) return; // the address has moved on meanwhile
-  dialog.lastElementChild.innerHTML = panel;
+  panel.innerHTML = content;
   if (!dialog.open) dialog.showModal();
-  dialog.querySelector("button").focus();
-  dialog.scrollTop = 0;
+  panel.focus(); // so that the arrow keys scroll it
+  panel.scrollTop = 0;
   scrollTracebacks(dialog);
 }
 
@@ -102,25 +127,37 @@ function show() {
   showFilters(wanted);
   showIgnored(wanted, cell);
   showCell(cell);
+  document.getElementById("link").textContent = location.href;
 }
 
-filters.addEventListener("change", (event) => change(event.target.name, event.target.value));
+// After Back or a reload, the browser returns to where the reader was. Only a new link needs to be led to its result.
+function arrive() {
+  show();
+  if (history.state) return;
+  history.replaceState({}, "");
+  if (location.hash) goToGrid();
+}
+
+filters.addEventListener("change", (event) => go(addressWith(event.target.name, event.target.value)));
 
 dialog.addEventListener("close", () => {
-  if (openCell && !dialog.open) change("cell", "");
+  if (openCell && !dialog.open) leaveCell();
 });
 
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-cell]");
   const link = event.target.closest("a[href^='#']");
-  if (button) change("cell", cells[button.dataset.cell].id);
+  if (button) goToCell(cells[button.dataset.cell].id);
   if (link && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();
-    go(link.hash.slice(1));
-    document.getElementById("cells").scrollIntoView();
+    const wanted = new URLSearchParams(link.hash.slice(1));
+    const id = wanted.get("cell");
+    go(addressWith("cell", "", wanted));
+    goToGrid();
+    if (id) goToCell(id);
   }
 });
 
-addEventListener("popstate", show);
+addEventListener("popstate", arrive);
 addEventListener("pageshow", show); // after Back, once the browser has put its own idea of the form back
-show();
+arrive();

@@ -3,16 +3,17 @@
 const COPIED_FOR_MS = 2000;
 
 async function copy(button) {
-  const command = button.previousElementSibling;
+  const text = button.previousElementSibling;
+  button.dataset.label ??= button.textContent;
   try {
-    await navigator.clipboard.writeText(command.textContent);
+    await navigator.clipboard.writeText(text.textContent);
     button.textContent = "Copied";
   } catch {
     // A page that is served without HTTPS has no clipboard.
-    getSelection().selectAllChildren(command);
+    getSelection().selectAllChildren(text);
     button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
   }
-  setTimeout(() => (button.textContent = "Copy"), COPIED_FOR_MS);
+  setTimeout(() => (button.textContent = button.dataset.label), COPIED_FOR_MS);
 }
 
 // A traceback ends with what matters.
