@@ -169,7 +169,8 @@ def test_the_command_writes_its_families_and_resumes(cli, tmp_path):
     only, path = all_but("static_graph=true", "accumulate_grad_batches=1,2,3"), tmp_path / "hunt.json"
     assert cli("hunt", "--minutes", "0.0001", "--backend", "gloo", "--json", path, "--only", *only)[0] == 0
     assert json.loads(path.read_text())["tried"] == 1
-    status, output, _ = cli("hunt", "--resume", path, "--minutes", "5", "--html", tmp_path / "hunt.html")
+    status, output, _ = cli("hunt", "--resume", path, "--minutes=5", "--timeout=99", "--html", tmp_path / "hunt.html")
+    assert output.startswith("Hunt with seed 0 (--backend gloo --timeout 99 --only ")
     found = json.loads(path.read_text())
     (family,) = found["families"]
     assert (status, found["kind"], found["tried"]) == (0, "hunt", 3)
