@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from . import catalogue
 from .core.cell import Cell
 from .core.errors import BadInput, CannotRun, unknown
-from .core.outcome import Attempt, Verdict
+from .core.outcome import Attempt, Outcome, Verdict
+from .core.text import labelled
 from .launch import spawn as spawning
 from .launch.devices import BACKENDS
 from .launch.launcher import Launcher
@@ -23,11 +26,15 @@ from .launch.preflight import preflight
 from .launch.spawn import RankError, RankTimeout
 
 if TYPE_CHECKING:
-    from .matrix.prover import Prover
+    pass
 
 __all__ = ["RankError", "RankTimeout", "cells", "prove", "spawn"]
 
 _EXPECTATIONS = ("catalogue", "match")
+# The cells that matched only with a fix, until the report of the running test takes them.
+_FIXED_CELLS = pytest.StashKey[list[Outcome]]()
+# A test's property for each such cell: its bug, its verdict without a fix, and the ids of the fixes.
+_FIXED_PROPERTY = "ddp_repro_fixed"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -88,7 +95,7 @@ def cells(
 
 
 @pytest.fixture(scope="session")
-def prove(_ddp_launcher: Launcher) -> Callable[..., None]:
+def prove(_ddp_launcher: Launcher, pytestconfig: pytest.Config) -> Callable[..., None]:
     """``prove(cell, expect="catalogue")``: run one of ``cells()``, and fail the test unless it ends as expected."""
     from .matrix.prover import Prover
 
@@ -104,22 +111,29 @@ def prove(_ddp_launcher: Launcher) -> Callable[..., None]:
             )
         if expect not in _EXPECTATIONS:
             raise BadInput(unknown("expectation", expect, _EXPECTATIONS))
-        _prove(prover_for(placed.folders), placed.cell, with_fixes=expect == "catalogue")
+        prover = prover_for(placed.folders)
+        prediction = prover.predict(placed.cell)
+        if prediction.verdict is Verdict.UNSUPPORTED:
+            pytest.skip(prediction.reason)
+        if expect == "match":
+            _require_match(prover.attempt(placed.cell), prediction.bug)
+            return
+        outcome = prover.prove(placed.cell)
+        _require_prediction(outcome)
+        if outcome.fixed:
+            pytestconfig.stash.setdefault(_FIXED_CELLS, []).append(outcome)
 
     return prove
 
 
-def _prove(prover: Prover, cell: Cell, with_fixes: bool) -> None:
+def _require_match(attempt: Attempt, expected_bug: str | None) -> None:
     __tracebackhide__ = True
-    prediction = prover.predict(cell)
-    if prediction.verdict is Verdict.UNSUPPORTED:
-        pytest.skip(prediction.reason)
-    if not with_fixes:
-        attempt = prover.attempt(cell)
-        if attempt.verdict is not Verdict.MATCH:
-            _fail(f"the catalogue expects {prediction.bug}" if prediction.bug else "expected match", attempt)
-        return
-    outcome = prover.prove(cell)
+    if attempt.verdict is not Verdict.MATCH:
+        _fail(f"the catalogue expects {expected_bug}" if expected_bug else "expected match", attempt)
+
+
+def _require_prediction(outcome: Outcome) -> None:
+    __tracebackhide__ = True
     if not outcome.as_expected:
         _fail(outcome.surprise, outcome.final)
     if outcome.final.verdict is not Verdict.MATCH:  # it trains wrongly, so it is no pass
@@ -129,3 +143,44 @@ def _prove(prover: Prover, cell: Cell, with_fixes: bool) -> None:
 def _fail(headline: str, attempt: Attempt) -> None:
     first = attempt.failures[0].traceback if attempt.failures else ""
     pytest.fail(f"{attempt.verdict} ({headline}): {attempt.reason}\n{first}", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)  # before the report copies the properties
+def pytest_runtest_makereport(item: pytest.Item) -> None:
+    """Under pytest-xdist only a test's report reaches the process that prints, and it carries only plain values."""
+    for outcome in item.config.stash.get(_FIXED_CELLS, []):
+        assert outcome.fixed
+        item.user_properties.append((_FIXED_PROPERTY, (outcome.bug, str(outcome.attempt.verdict), outcome.fixed.fixes)))
+    item.config.stash[_FIXED_CELLS] = []
+
+
+def _fixed_cells(report: object) -> list[Any]:
+    return [value for name, value in getattr(report, "user_properties", ()) if name == _FIXED_PROPERTY]
+
+
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    """With ``-v``, the line of a test that passed names the fixes that it needed."""
+    fix_ids: list[str] = []
+    for _, _, fixes in _fixed_cells(report):
+        fix_ids += fixes
+    if fix_ids and report.when == "call" and report.passed and not hasattr(report, "wasxfail"):
+        return "passed", ".", f"PASSED (with the fix for {' and '.join(dict.fromkeys(fix_ids))})"
+    return None
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """A pass alone would say that these settings are safe as they are."""
+    verdicts: dict[tuple[str, tuple[str, ...]], Counter[str]] = defaultdict(Counter)
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if getattr(report, "when", "") == "teardown":  # a test's last report has all of its properties
+                for bug_id, verdict, fix_ids in _fixed_cells(report):
+                    verdicts[bug_id, tuple(fix_ids)][verdict] += 1
+    if verdicts:
+        terminalreporter.section("ddp-repro: cells that match only with a fix", yellow=True)
+    for (bug_id, fix_ids), counts in sorted(verdicts.items()):
+        cell_count = f"{counts.total()} cell{'s' if counts.total() > 1 else ''}"
+        terminalreporter.line(f"{bug_id}: {cell_count} ({' or '.join(sorted(counts))} without the fix)")
+        fixes = filter(None, (catalogue.find(fix_id).fix for fix_id in fix_ids))
+        terminalreporter.line(labelled((fix.kind, fix.description) for fix in fixes))
+        terminalreporter.line(f"  use it: ddp-repro fix {' '.join(fix_ids)} -- LAUNCH COMMAND")

@@ -52,9 +52,16 @@ def test_a_matrix_file_becomes_tests_and_a_named_module_is_imported_once(pyteste
     files = {"my_model.py": MODEL, "matrix.yaml": MATRIX, "test_ddp.py": TESTS}
     for name, text in {**files, "slow_library.py": "import os\nIMPORTER = os.getpid()"}.items():
         (folder / name).write_text(text)
-    result = pytester.runpytest_subprocess("-p", "repro.plugin", "--ddp-backend=gloo", "--ddp-preload=slow_library")
+    options = "-p", "repro.plugin", "--ddp-backend=gloo", "--ddp-preload=slow_library"
+    result = pytester.runpytest_subprocess(*options, "-v")
     result.assert_outcomes(passed=5, failed=1, skipped=2, xfailed=1)
     result.stdout.fnmatch_lines(["crash (the catalogue expects static-graph-accumulation): *"])
+    result.stdout.fnmatch_lines(
+        [
+            "*-static_graph-accumulate2-automatic-* PASSED (with the fix for static-graph-accumulation)*",
+            "static-graph-accumulation: 1 cell (crash without the fix)",
+        ]
+    )
     selected = pytester.runpytest_subprocess("-p", "repro.plugin", "--collect-only", "-q", "-k", "static_graph")
     selected.stdout.fnmatch_lines(["3/9 tests collected*"])
 
