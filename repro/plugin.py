@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from . import catalogue
-from .core.cell import Cell
+from .core.cell import AXES, Cell
 from .core.errors import BadInput, CannotRun, unknown
 from .core.outcome import Attempt, Outcome, Verdict
 from .core.text import labelled
@@ -35,6 +36,14 @@ _EXPECTATIONS = ("catalogue", "match")
 _FIXED_CELLS = pytest.StashKey[list[Outcome]]()
 # A test's property for each such cell: its bug, its verdict without a fix, and the ids of the fixes.
 _FIXED_PROPERTY = "ddp_repro_fixed"
+# The shorter names that tests and bug ids give to an axis, unless what follows turns it off, as in "accumulate1".
+_SHORT_NAMES = {
+    "accumulate_grad_batches": r"accumulat(?![a-z]*=?1(?!\d))",
+    "checkpointing": r"(checkpointed|checkpoint_ready_twice|(ckpt|checkpoint)_(non_)?reentrant)(?!=false)",
+    "find_unused_parameters": r"(find_unused(?!_param)|unused_parameters)(?!=false)",
+    "gradient_as_bucket_view": r"bucket_view(?!=false)",
+    "skip_all_reduce_unused_params": r"skip_unused(?!=false)",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,6 +53,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--ddp-preload", action="append", default=[], metavar="MODULE[,MODULE]", help=preload)
     parser.addini("ddp_preload", preload, type="args")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k selects
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Lets ``-k`` find a test by each feature and bug that it is about, spelt with ``-`` or with ``_``."""
+    if not config.getoption("keyword"):
+        return
+    # Only our own words get a second spelling, so that -k stays as it was for a project's other tests.
+    words = [*AXES, *(bug.id.replace("-", "_") for bug in catalogue.bugs())]
+    for item in items:
+        name = re.sub("[- ]", "_", item.nodeid.lower())
+        keywords = [word for word in words if word in name]
+        keywords += [axis for axis, pattern in _SHORT_NAMES.items() if re.search(pattern, name)]
+        if hasattr(item, "callspec"):
+            keywords += _settings_in_use(item.callspec.params)
+        for keyword in keywords:
+            item.extra_keyword_matches.update([keyword.replace("-", "_"), keyword.replace("_", "-")])
+
+
+def _settings_in_use(parameters: dict[str, Any]) -> Iterator[str]:
+    """``axis_value`` for each axis that a test's parameters move from its default, by name, in a dict or in a cell."""
+    settings = list(parameters.items())
+    for value in parameters.values():
+        cell = value.cell if isinstance(value, _Placed) else value
+        if isinstance(cell, Cell):
+            settings += cell.settings().items()
+        elif isinstance(value, dict):
+            settings += value.items()
+    for axis, value in settings:
+        if axis in AXES and isinstance(value, int | str) and value and value != AXES[axis].default:
+            yield f"{axis}_{value}"
 
 
 @pytest.fixture(scope="session")
