@@ -12,7 +12,7 @@ from .. import catalogue
 from ..catalogue import Bug
 from ..catalogue.entries.collectives import collective_shapes_differ, forward_on_one_rank
 from ..core.outcome import PEER_LOST, Verdict
-from . import endings, errors, lines, watchdog
+from . import blocks, endings, errors, lines, watchdog
 from .errors import Logged
 
 __all__ = ["Explanation", "from_stream", "from_text"]
@@ -27,6 +27,7 @@ class Explanation:
     """``bugs`` are most likely first. ``earlier`` is an unknown error that came before ``first``.
 
     ``later`` is another error after it, and ``detail`` what ``first`` says of this case.
+    ``cut_off`` says that the log is an archive whose end could not be read.
     """
 
     bugs: tuple[Bug, ...] = ()
@@ -35,6 +36,7 @@ class Explanation:
     peers: tuple[int | None, ...] = ()
     later: Logged | None = None
     detail: str = ""
+    cut_off: bool = False
 
 
 def _bugs(error: Logged, context: str) -> list[Bug]:
@@ -128,10 +130,10 @@ class _Leads:
 
 
 def from_stream(stream: BinaryIO) -> Explanation:
-    leads = _Leads()
-    for error in errors.find(lines.read(stream)):
+    log, leads = blocks.Log(stream), _Leads()
+    for error in errors.find(lines.read(log)):
         leads.add(error)
-    return leads.explanation()
+    return replace(leads.explanation(), cut_off=log.cut_off)
 
 
 def _was_raised(error: Logged) -> bool:

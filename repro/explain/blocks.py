@@ -12,6 +12,8 @@ import webencodings
 
 _BLOCK = 1 << 16  # large enough that the work for a block is nothing beside its search
 _OVERLAP = 4096  # more than is kept of any one line
+# zlib drops all that a read has unpacked if it then meets damage, and a log's error is often just before the cut.
+_PIECE = 512
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -27,32 +29,45 @@ class _Rejoined(io.RawIOBase):
         return len(data)
 
 
-def _chunks(stream: BinaryIO) -> Iterator[bytes]:
-    chunk = stream.read(_BLOCK)
-    if not chunk.startswith(_GZIP_MAGIC):
+class Log:
+    """Iterate over it once. After that, ``cut_off`` says whether it is an archive that could not be read to its end."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.cut_off = False
+
+    def __iter__(self) -> Iterator[str]:
+        """Whole lines. One that is longer than a block is split, with an overlap so that no phrase is lost."""
+        decoder = webencodings.IncrementalDecoder("utf-8", errors="replace")  # or UTF-16, by its byte-order mark
+        rest = ""
+        for chunk in self._chunks():
+            text = rest + decoder.decode(chunk)
+            cut = max(text.rfind("\n"), text.rfind("\r")) + 1
+            if len(text) - cut > _BLOCK:
+                yield text
+                rest = text[-_OVERLAP:]
+            else:
+                yield text[:cut]
+                rest = text[cut:]
+        yield rest + decoder.decode(b"", final=True)
+
+    def _chunks(self) -> Iterator[bytes]:
+        chunk = self._stream.read(_BLOCK)
+        if chunk.startswith(_GZIP_MAGIC):
+            yield from self._unpacked(gzip.GzipFile(fileobj=_Rejoined(chunk, self._stream)))
+            return
         while chunk:
             yield chunk
-            chunk = stream.read(_BLOCK)
-        return
-    archive = gzip.GzipFile(fileobj=_Rejoined(chunk, stream))
-    try:
-        while chunk := archive.read1(_BLOCK):
-            yield chunk
-    except (EOFError, zlib.error, gzip.BadGzipFile):  # an archive that was cut off
-        return
+            chunk = self._stream.read(_BLOCK)
 
-
-def read(stream: BinaryIO) -> Iterator[str]:
-    """Whole lines. One that is longer than a block is split, with an overlap so that no phrase is lost."""
-    decoder = webencodings.IncrementalDecoder("utf-8", errors="replace")  # or UTF-16, by its byte-order mark
-    rest = ""
-    for chunk in _chunks(stream):
-        text = rest + decoder.decode(chunk)
-        cut = max(text.rfind("\n"), text.rfind("\r")) + 1
-        if len(text) - cut > _BLOCK:
-            yield text
-            rest = text[-_OVERLAP:]
-        else:
-            yield text[:cut]
-            rest = text[cut:]
-    yield rest + decoder.decode(b"", final=True)
+    def _unpacked(self, archive: gzip.GzipFile) -> Iterator[bytes]:
+        chunk = bytearray()
+        try:
+            while piece := archive.read1(_PIECE):
+                chunk += piece
+                if len(chunk) >= _BLOCK:
+                    yield bytes(chunk)
+                    chunk.clear()
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.cut_off = True
+        yield bytes(chunk)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
-
-from . import blocks
 
 # A block without any of these is skipped unread, which is what makes gigabytes quick.
 _MARKS: tuple[str, ...]
@@ -56,9 +53,9 @@ def _line(text: str) -> Line:
     return Line((found["rank"],) if "rank" in found else tuple(found.values()), rank, text.rstrip())
 
 
-def read(stream: BinaryIO) -> Iterator[Line]:
+def read(blocks: Iterable[str]) -> Iterator[Line]:
     wanted = _LINES_AT_START
-    for block in blocks.read(stream):
+    for block in blocks:
         block = block.replace("\x00", "")  # the hole in a rotated log, or UTF-16 that was appended to one
         if wanted > 0 or any(mark in block for mark in _MARKS):
             for text in filter(None, _COLOUR.sub("", block).replace("\r", "\n").split("\n")):

@@ -12,6 +12,10 @@ from ..explain.errors import Logged
 
 _LONGEST = 300  # enough of an error to find it in the log
 _MOST_ALTERNATIVES = 2  # that are spelt out: a bare timeout fits ten bugs
+_CUT_OFF = (
+    "This gzip file is cut off or damaged, so only its readable part was searched. "
+    "If you can, copy the whole log and explain that."
+)
 
 
 def _quote(error: Logged) -> str:
@@ -36,6 +40,12 @@ def _bug(bug: Bug) -> str:
 
 
 def render(found: Explanation) -> str:
+    if found.cut_off:
+        return f"{wrap(_CUT_OFF)}\n\n{_answer(found)}"
+    return _answer(found)
+
+
+def _answer(found: Explanation) -> str:
     first, rows = found.first, []
     if first:
         rows = [("first failure", _quote(first)), ("at", first.location or "")]
@@ -56,6 +66,8 @@ def render(found: Explanation) -> str:
         head = "unknown error: it matches no bug in the catalogue"
     elif found.peers:
         head = "no known bug: the log shows only a lost connection. The rank that failed first is in another log."
+    elif found.cut_off:
+        head = "no known bug: the error may be in the part that is missing"
     else:
         head = "no known bug: found no error in this log"
     hint = "To watch the script itself: ddp-repro check -- LAUNCH COMMAND"
@@ -72,4 +84,5 @@ def document(found: Explanation) -> dict[str, Any]:
         "first_failure": first and {"rank": first.rank, "error": first.headline, "location": first.location},
         "detail": found.detail or None,
         "peers": _named_peers(found),
+        "cut_off": found.cut_off,
     }

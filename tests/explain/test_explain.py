@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import pytest
@@ -155,3 +156,30 @@ def test_a_missing_log_is_bad_input(cli):
     status, output, errors = cli("explain", "absent.log")
     assert (status, output) == (2, "")
     assert "cannot read 'absent.log'" in errors
+
+
+def unfinished_gzip(text):
+    """As a job leaves it that is killed while it writes."""
+    packer = zlib.compressobj(wbits=31)
+    return packer.compress(text.encode()) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+
+@pytest.mark.parametrize(
+    "appended",
+    [b"", bytes(4096), b"the job was cancelled\n", gzip.compress(b"again")],
+    ids=["nothing", "zeros", "plain text", "another archive"],
+)
+def test_a_cut_off_archive_gives_the_cause_in_its_readable_part(appended, cli, tmp_path):
+    log = "step 1 loss 0.5\n" * 5000 + TEXTS["checkpoint-ready-twice"] + "closing a worker\n" * 40
+    (tmp_path / "job.log.gz").write_bytes(unfinished_gzip(log) + appended)
+    status, output, _ = cli("explain", tmp_path / "job.log.gz", "--json", tmp_path / "found.json")
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert (status, found["bugs"][0], found["cut_off"]) == (0, "checkpoint-ready-twice", True)
+    assert output.startswith("This gzip file is cut off")
+
+
+def test_only_a_whole_archive_is_said_to_hold_no_error(cli, tmp_path):
+    (tmp_path / "cut.gz").write_bytes(unfinished_gzip(BACKWARD))
+    (tmp_path / "whole.gz").write_bytes(gzip.compress(BACKWARD.encode()))
+    assert "no known bug: the error may be in the part that is missing" in cli("explain", tmp_path / "cut.gz")[1]
+    assert cli("explain", tmp_path / "whole.gz")[1].startswith("no known bug: found no error in this log")
