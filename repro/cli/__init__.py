@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,10 @@ from dataclasses import dataclass
 
 from .. import __version__
 from ..core.errors import BadInput, CannotRun, ReproError, unknown
-from ..core.text import printable
 from . import gating, libraries
+from .files import CannotWrite
 from .overwriting import refuse_overwrites
+from .streams import complain, discard, standard_output
 
 
 @dataclass(frozen=True)
@@ -112,23 +113,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _status(arguments: list[str]) -> int:
     try:
-        with _stopped_like_ctrl_c():
+        with _stopped_like_ctrl_c(), standard_output():
             return _run(arguments)
     except ReproError as error:
-        print(f"ddp-repro: {printable(str(error))}", file=sys.stderr)
+        for message in _messages(error):
+            complain(message)
         return error.exit_status
     except ImportError as error:
         absent = libraries.missing(libraries.USUAL)
         # Otherwise a library is there, but lacks one of its own or is too old.
         advice = libraries.how_to_get(absent) if absent else f"{error}. Run: {sys.executable} -m pip check"
-        print(f"ddp-repro: could not run: {advice}", file=sys.stderr)
+        complain(f"could not run: {advice}")
         return CannotRun.exit_status
     except KeyboardInterrupt:
-        print("ddp-repro: interrupted", file=sys.stderr)
+        complain("interrupted")
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 128 + signal.SIGPIPE
-    except OSError as error:  # a full disk or a missing permission must not read as a verdict
-        print(f"ddp-repro: could not run: {printable(str(error))}", file=sys.stderr)
+    except UnicodeEncodeError as error:  # such as a path from a results file, which an ASCII locale cannot open
+        complain(f"could not run: {error.encoding} cannot spell {error.object[:200]!r}. Set PYTHONUTF8=1, and retry.")
         return CannotRun.exit_status
+    except OSError as error:  # a full disk or a missing permission must not read as a verdict
+        complain(f"could not run: {error}")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # an output would have raised CannotWrite
+            complain("a working file did not fit. Free some space, or set TMPDIR and DDP_REPRO_CACHE to a larger disk.")
+        return CannotRun.exit_status
+
+
+def _messages(error: ReproError) -> list[str]:
+    """Its own, after those of any outputs that failed before it: a command tries them all, and each names its copy."""
+    messages = [str(error)]
+    earlier = error.__context__
+    while earlier:
+        if isinstance(earlier, CannotWrite) and str(earlier) not in messages:
+            messages.insert(0, str(earlier))
+        earlier = earlier.__context__
+    return messages

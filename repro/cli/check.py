@@ -12,7 +12,7 @@ from ..check.sandbox.access import Access
 from ..core.text import printable
 from ..report import check_json, check_text
 from .arguments import count, seconds
-from .files import add_json_option, output_file, write_json, write_text
+from .files import add_json_option, output_file, write_json_and_page
 
 STEPS = 20
 TIMEOUT = 600.0
@@ -67,11 +67,7 @@ def run(options: argparse.Namespace) -> int:
 def report(result: Check, acceptance: Acceptance, options: argparse.Namespace) -> int:
     document = check_json.document(result, acceptance)
     try:
-        write_json(options.json, document)
+        write_json_and_page(document, options.json, options.html)
     finally:  # a full disk must not cost the verdict
         print(check_text.render(result, acceptance))
-    if options.html:
-        from ..report.html import page
-
-        write_text(options.html, page(document))
     return acceptance.exit_status(result.judgement)

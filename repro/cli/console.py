@@ -20,7 +20,6 @@ _SECONDS_BETWEEN_LINES = 10
 def show(report: Text) -> None:
     """In colour on a terminal, unless ``NO_COLOR`` is set."""
     console = Console(soft_wrap=True)
-    report.plain = report.plain.encode(console.encoding, "replace").decode(console.encoding)
     console.print(report.plain if console.no_color else report, markup=False, highlight=False, emoji=False)
 
 

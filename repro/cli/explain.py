@@ -37,6 +37,8 @@ def run(options: argparse.Namespace) -> int:
                 problem = f"cannot read {str(options.log)[:200]!r}: {error.strerror}"
                 raise BadInput(f"{problem}. Name a log file, or pipe the error in.") from None
         found = explain.from_stream(stream)
-    write_json(options.json, explain_text.document(found))
-    print(explain_text.render(found))
+    try:
+        write_json(options.json, explain_text.document(found))
+    finally:  # a log that was piped in cannot be read again
+        print(explain_text.render(found))
     return 0 if found.bugs else 1

@@ -19,7 +19,7 @@ from ..report import hunt as report
 from . import ranks
 from .arguments import minutes
 from .console import say, show, throttled
-from .files import is_stream, write_json, write_text
+from .files import is_stream, write_json, write_json_and_page
 from .results import add_output_options, read_as
 from .saving import saved_as_it_goes
 
@@ -93,11 +93,7 @@ def run(options: argparse.Namespace) -> int:
             reason = Prover(launcher, [Path()]).predict(plainest).reason
             raise (CannotRun if lacking else BadInput)(f"no cell of this hunt can run: {reason}. Widen --only.")
     try:
-        write_json(options.json, report.document(quarry))
-        if options.html:
-            from ..report.html import page
-
-            write_text(options.html, page(report.document(quarry)))
+        write_json_and_page(report.document(quarry), options.json, options.html)
     finally:
         show(report.text(quarry))
     return 1 if quarry.unexplained else 0

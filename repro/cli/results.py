@@ -12,7 +12,7 @@ from ..core.errors import SKIP_STATUS, BadInput, CannotRun
 from ..core.outcome import Expectation, Results, Verdict
 from ..matrix.support import missing_package
 from ..report.document import from_document, to_document
-from .files import FORMAT, add_json_option, output_file, write_json, write_text
+from .files import FORMAT, add_json_option, output_file, write_json_and_page
 
 _Data = TypeVar("_Data")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
@@ -55,12 +55,7 @@ def read_results(path: Path) -> Results:
 
 
 def write_results(results: Results, json_file: Path | None, html_file: Path | None) -> None:
-    if json_file:
-        write_json(json_file, to_document(results))
-    if html_file:
-        from ..report.html import page
-
-        write_text(html_file, page(to_document(results)))
+    write_json_and_page(to_document(results), json_file, html_file)
 
 
 def exit_status(results: Results) -> int:

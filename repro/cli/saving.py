@@ -7,6 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from .files import CannotWrite
+from .streams import complain
+
 # A save writes the whole file. Resting this many times as long keeps that to a twentieth of one core.
 _REST = 19
 
@@ -17,11 +20,17 @@ def saved_as_it_goes(save: Callable[[], None]) -> Iterator[Callable[[], None]]:
     changed, finished = threading.Event(), threading.Event()
 
     def keep_saving() -> None:
+        last_problem = ""
         while changed.wait() and not finished.is_set():
             changed.clear()
             started = time.monotonic()
-            with contextlib.suppress(OSError):  # the last save reports a disk that is still full by then
+            try:
                 save()
+                last_problem = ""
+            except (CannotWrite, OSError) as error:  # say it now: the run may be killed before its last save
+                if str(error) != last_problem:
+                    complain(f"the run goes on, but {error}")
+                last_problem = str(error)
             if finished.wait(_REST * (time.monotonic() - started)):
                 return
 
