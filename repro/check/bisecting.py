@@ -57,7 +57,7 @@ class CheckProbe:
         if skip := probes.import_failure(stack, package, log):
             return skip
         if problem := probes.runs_outside(self.command[0], stack):
-            log.write_text(f"{problem}\n")
+            log.write_text(f"{problem}\n", errors="replace")
             return ProbeResult(Result.SKIPPED, problem)
         with _environ(probes.command_variables(stack, self.backend)), scratch.create() as place:
             injection.require_command(self.command, "ddp-repro bisect ... --check")

@@ -59,7 +59,7 @@ class ProbeRunner:
         log = self.journal.new_log(f"{release.package}-{release.version}")
         trial = unbuilt = Trial(str(release.version), release.date, purpose, ProbeResult(Result.SKIPPED), log)
         if unmet := probe.unmet(release):
-            log.write_text(f"{unmet}\n")
+            log.write_text(f"{unmet}\n", errors="replace")
             return dataclasses.replace(unbuilt, seen=ProbeResult(Result.UNSUPPORTED, unmet))
         keys = set()
         for request in requests:
@@ -71,7 +71,7 @@ class ProbeRunner:
                 with self.builder.built(plan) as stack:
                     seen = probe.run(stack, release.package, log)
             except Uninstallable as error:
-                log.write_text(f"{error}\n")
+                log.write_text(f"{error}\n", errors="replace")
                 trial = dataclasses.replace(unbuilt, seen=ProbeResult(Result.SKIPPED, str(error)))
                 continue
             kept = request.kept.versions

@@ -186,7 +186,7 @@ class CommandProbe:
         if skip := import_failure(stack, package, log):
             return skip
         if problem := runs_outside(self.command[0], stack):
-            log.write_text(f"{problem}\n")
+            log.write_text(f"{problem}\n", errors="replace")
             return ProbeResult(Result.SKIPPED, problem)
         status = process.run(self.command, command_variables(stack, self.backend), log, self.timeout)
         output = log.read_text(errors="replace")

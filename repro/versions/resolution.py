@@ -137,7 +137,7 @@ class Resolution:
                 uv("pip", "compile", wanted, "-o", preferred, *common, settings=self.index.sources.settings)
                 wanted = preferred
             uv("pip", "compile", wanted, "-o", lock, *common, settings=self.index.sources.settings)
-            entries = tomli.loads(lock.read_text()).get("packages", [])
+            entries = tomli.loads(lock.read_text(encoding="utf-8")).get("packages", [])
         locked = []
         for entry in entries:
             if entry["name"] in self.kept.versions:
@@ -165,4 +165,4 @@ class Resolution:
 
 
 def _write_lines(file: Path, lines: Iterable[object]) -> None:
-    file.write_text("".join(f"{line}\n" for line in lines))
+    file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", errors="surrogateescape")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -23,5 +24,6 @@ def add(package: Distribution, environment: Path) -> None:
     for command in package.entry_points.select(group="console_scripts"):
         script = environment / "bin" / command.name
         if not script.exists():
-            script.write_text(_SCRIPT.format(python=python, module=command.module, function=command.attr))
+            text = _SCRIPT.format(python=python, module=command.module, function=command.attr)
+            script.write_bytes(os.fsencode(text))  # it holds a path
             script.chmod(0o755)

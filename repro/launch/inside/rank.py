@@ -103,7 +103,8 @@ def _join_group(files: RankFiles) -> None:
     if job.store:
         store = open_store(job.store, group_timeout)
     else:  # a file, because ports collide between parallel jobs
-        store = dist.FileStore(str(files.folder / "store"), job.world_size)
+        # As bytes, because torch refuses a string whose accents the locale could not decode.
+        store = dist.FileStore(os.fsencode(files.folder / "store"), job.world_size)
     timeout = timedelta(seconds=group_timeout)
     dist.init_process_group(job.backend, store=store, rank=rank, world_size=job.world_size, timeout=timeout)
     _groups.append(dist.group.WORLD)
