@@ -13,7 +13,7 @@ from ..matrix import support
 from ..matrix.choices import Choices, parse_filters
 from ..matrix.hunt.draws import PLAINEST, simplest_first
 from ..matrix.hunt.hunter import Hunter
-from ..matrix.hunt.quarry import Quarry
+from ..matrix.hunt.state import HuntState
 from ..matrix.prover import Prover
 from ..report import hunt as report
 from . import ranks
@@ -42,38 +42,38 @@ def _frameworks(only: Choices) -> list[str]:
     return sorted(packages)
 
 
-def _start(options: argparse.Namespace, earlier: Quarry | None, launcher: Launcher) -> Quarry:
+def _start(options: argparse.Namespace, earlier: HuntState | None, launcher: Launcher) -> HuntState:
     arguments = tuple(ranks.rank_arguments(options))
     if not earlier:
-        return Quarry(launcher.environment, options.seed or 0, options.minutes or MINUTES, arguments)
+        return HuntState(launcher.environment, options.seed or 0, options.minutes or MINUTES, arguments)
     ranks.require_one_stack(earlier.environment, launcher.environment, options.resume)
     if options.seed not in (None, earlier.seed) or report.only_of(earlier) != options.only:
         raise BadInput(f"{options.resume} is of another --seed or --only. Leave them out, or start without --resume.")
     return dataclasses.replace(earlier, minutes=options.minutes or earlier.minutes, arguments=arguments)
 
 
-def _hunt(launcher: Launcher, start: Quarry, only: Choices, options: argparse.Namespace) -> Quarry:
+def _hunt(launcher: Launcher, start: HuntState, only: Choices, options: argparse.Namespace) -> HuntState:
     tell = throttled()
 
     def save() -> None:
         if options.json and not is_stream(options.json):
-            write_json(options.json, report.document(hunter.quarry))
+            write_json(options.json, report.document(hunter.state))
 
     def changed() -> None:
         save_soon()
-        tell(report.progress(hunter.quarry))
+        tell(report.progress(hunter.state))
 
     hunter = Hunter(Prover(launcher, [Path()], options.timeout), start, only, changed)
     try:
         with saved_as_it_goes(save) as save_soon:
             hunter.hunt(options.jobs or max(1, launcher.slots // PLAINEST.world_size))
     except BaseException:
-        if hunter.quarry.tried:
+        if hunter.state.tried:
             path = options.json or ranks.rescue_file()
-            write_json(path, report.document(hunter.quarry))
-            say(f"Kept what {hunter.quarry.tried} cells showed. Continue with: ddp-repro hunt --resume {path}")
+            write_json(path, report.document(hunter.state))
+            say(f"Kept what {hunter.state.tried} cells showed. Continue with: ddp-repro hunt --resume {path}")
         raise
-    return hunter.quarry
+    return hunter.state
 
 
 def run(options: argparse.Namespace) -> int:
@@ -86,14 +86,14 @@ def run(options: argparse.Namespace) -> int:
             return 0
         start = _start(options, earlier, launcher)
         preflight(launcher, max(simplest_first("world_size", only)))
-        quarry = _hunt(launcher, start, only, options)
-        if not quarry.tried:
+        state = _hunt(launcher, start, only, options)
+        if not state.tried:
             plainest = PLAINEST.changed({name: simplest_first(name, only)[0] for name in only})
-            lacking = support.missing_package(plainest, quarry.environment)
+            lacking = support.missing_package(plainest, state.environment)
             reason = Prover(launcher, [Path()]).predict(plainest).reason
             raise (CannotRun if lacking else BadInput)(f"no cell of this hunt can run: {reason}. Widen --only.")
     try:
-        write_json_and_page(report.document(quarry), options.json, options.html)
+        write_json_and_page(report.document(state), options.json, options.html)
     finally:
-        show(report.text(quarry))
-    return 1 if quarry.unexplained else 0
+        show(report.text(state))
+    return 1 if state.unexplained else 0

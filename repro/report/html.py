@@ -64,7 +64,7 @@ def _matrix(document: Mapping[str, Any]) -> str:
 
 
 def _hunt(document: Mapping[str, Any]) -> str:
-    return _templates().get_template("hunt.html").render(hunt=hunt, quarry=hunt.from_document(document))
+    return _templates().get_template("hunt.html").render(hunt=hunt, state=hunt.from_document(document))
 
 
 def _check(document: Mapping[str, Any]) -> str:

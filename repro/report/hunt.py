@@ -12,7 +12,7 @@ from ..core.axes import spell
 from ..core.cell import Cell
 from ..core.text import labelled, shortened, wrap
 from ..matrix.hunt.draws import features
-from ..matrix.hunt.quarry import REPEATS, Family, Quarry
+from ..matrix.hunt.state import REPEATS, Family, HuntState
 from . import summary
 from .document import structure
 from .summary import export_words
@@ -21,16 +21,16 @@ from .terminal import command_lines
 _LONGEST_REASON = 300
 
 
-def document(quarry: Quarry) -> dict[str, Any]:
-    return {"kind": "hunt", **dataclasses.asdict(quarry)}
+def document(state: HuntState) -> dict[str, Any]:
+    return {"kind": "hunt", **dataclasses.asdict(state)}
 
 
-def from_document(fields: Mapping[str, Any]) -> Quarry:
-    return structure(fields, Quarry)
+def from_document(fields: Mapping[str, Any]) -> HuntState:
+    return structure(fields, HuntState)
 
 
-def only_of(quarry: Quarry) -> list[str]:
-    words = [*quarry.arguments, "--only"]
+def only_of(state: HuntState) -> list[str]:
+    words = [*state.arguments, "--only"]
     return words[words.index("--only") + 1 : -1]
 
 
@@ -39,31 +39,31 @@ def trigger(cell: Cell) -> str:
     return " + ".join(settings) or "the plainest cell"
 
 
-def progress(quarry: Quarry) -> str:
-    so_far = f"{len(quarry.families)} families, {len(quarry.unexplained)} unexplained"
-    return f"{quarry.seconds / 60:.1f} of {quarry.minutes:g} minutes: {summary.count(quarry.tried)}, {so_far}"
+def progress(state: HuntState) -> str:
+    so_far = f"{len(state.families)} families, {len(state.unexplained)} unexplained"
+    return f"{state.seconds / 60:.1f} of {state.minutes:g} minutes: {summary.count(state.tried)}, {so_far}"
 
 
-def what_ran(quarry: Quarry) -> str:
-    hunt = summary.with_flags(f"Hunt with seed {quarry.seed}", quarry.arguments)
-    return f"{hunt} on {summary.stack(quarry.environment)}"
+def what_ran(state: HuntState) -> str:
+    hunt = summary.with_flags(f"Hunt with seed {state.seed}", state.arguments)
+    return f"{hunt} on {summary.stack(state.environment)}"
 
 
-def effort(quarry: Quarry) -> str:
-    spent = f"{summary.count(quarry.tried)} tried, in {quarry.runs} runs and {quarry.seconds / 60:.1f} minutes"
-    return f"{spent} of the {quarry.minutes:g} planned" if quarry.seconds < 60 * quarry.minutes else spent
+def effort(state: HuntState) -> str:
+    spent = f"{summary.count(state.tried)} tried, in {state.runs} runs and {state.seconds / 60:.1f} minutes"
+    return f"{spent} of the {state.minutes:g} planned" if state.seconds < 60 * state.minutes else spent
 
 
-def found(quarry: Quarry) -> str:
-    families, unexplained = len(quarry.families), len(quarry.unexplained)
-    if not quarry.tried:
+def found(state: HuntState) -> str:
+    families, unexplained = len(state.families), len(state.unexplained)
+    if not state.tried:
         return "Nothing was proved: no cell ran."
-    if not families and quarry.flaky:
+    if not families and state.flaky:
         return "No failure came every time."
     if not families:
-        inconclusive = sum(family.cells for family in quarry.inconclusive)
+        inconclusive = sum(family.cells for family in state.inconclusive)
         but = f", but {inconclusive} proved nothing" if inconclusive else ""
-        return f"No failure in {summary.count(quarry.tried)}{but}."
+        return f"No failure in {summary.count(state.tried)}{but}."
     known = f"The catalogue does not explain {unexplained}." if unexplained else "None is new to the catalogue."
     return f"{families} {'family' if families == 1 else 'families'} of failures. {known}"
 
@@ -97,15 +97,15 @@ def _in_brief(heading: str, families: Sequence[Family]) -> Iterator[Text]:
         yield Text()
 
 
-def text(quarry: Quarry) -> Text:
-    unexplained = quarry.unexplained
-    lines = [Text(wrap(what_ran(quarry)) + "\n")]
+def text(state: HuntState) -> Text:
+    unexplained = state.unexplained
+    lines = [Text(wrap(what_ran(state)) + "\n")]
     for family in unexplained:
         lines += _in_full("NOT IN THE CATALOGUE", family, "bold red")
-    for family in quarry.flaky:
+    for family in state.flaky:
         lines += _in_full(f"Came again in only {family.repeated} of {REPEATS} runs", family, "bold yellow")
-    lines += _in_brief("Known bugs:", [family for family in quarry.families if family.bug])
-    lines += _in_brief("Matched, although the catalogue expects a bug:", quarry.spared)
-    lines += _in_brief("Proved nothing:", quarry.inconclusive)
-    ending = Text(wrap(found(quarry)), "bold red" if unexplained else "bold green")
-    return Text("\n").join([*lines, Text(effort(quarry)), ending])
+    lines += _in_brief("Known bugs:", [family for family in state.families if family.bug])
+    lines += _in_brief("Matched, although the catalogue expects a bug:", state.spared)
+    lines += _in_brief("Proved nothing:", state.inconclusive)
+    ending = Text(wrap(found(state)), "bold red" if unexplained else "bold green")
+    return Text("\n").join([*lines, Text(effort(state)), ending])

@@ -14,8 +14,8 @@ from repro.matrix import support
 from repro.matrix.choices import parse_filters
 from repro.matrix.hunt.draws import PLAINEST, Draws, features, ingredients
 from repro.matrix.hunt.hunter import Hunter
-from repro.matrix.hunt.quarry import Quarry
 from repro.matrix.hunt.shrinking import shrink
+from repro.matrix.hunt.state import HuntState
 from repro.report.hunt import commands
 
 STACK = Environment("2.13.0", "2.6.6", None, "5.27.1", "1.16.0", torchdata="0.11.0")
@@ -96,18 +96,18 @@ def plant_a_fault_in_torch():
 
 
 def hunt(prover, only):
-    hunter = Hunter(prover, Quarry(prover.launcher.environment, 0, 10), parse_filters(only), lambda: None)
+    hunter = Hunter(prover, HuntState(prover.launcher.environment, 0, 10), parse_filters(only), lambda: None)
     hunter.hunt(2)
-    return hunter.quarry
+    return hunter.state
 
 
 @pytest.mark.suites
 def test_a_fault_planted_in_torch_is_shrunk_to_its_trigger(prover, monkeypatch):
     monkeypatch.setattr(prover, "attempt", functools.partial(prover.attempt, prepare=plant_a_fault_in_torch))
     crowd = ("accumulate_grad_batches=3", "precision=bf16", "workload=tied", "comm_hook=allreduce", "buckets=many")
-    quarry = hunt(prover, all_but("gradient_as_bucket_view=false,true", "optimizer=local,zero", *crowd))
-    (family,) = quarry.families
-    assert (quarry.tried, family.cells, family.verdict, family.bug) == (4, 2, "mismatch", None)
+    state = hunt(prover, all_but("gradient_as_bucket_view=false,true", "optimizer=local,zero", *crowd))
+    (family,) = state.families
+    assert (state.tried, family.cells, family.verdict, family.bug) == (4, 2, "mismatch", None)
     assert features(family.cell) == [("accumulate_grad_batches", 2), ("gradient_as_bucket_view", True)]
 
 
@@ -147,21 +147,21 @@ def test_with_its_entry_hidden_the_sparse_sum_is_found_among_drawn_models(prover
     known = [bug for bug in catalogue.bugs() if bug.id != "sparse-gradient-shared"]
     monkeypatch.setattr("repro.catalogue.prediction.bugs", lambda: known)
     only = parse_filters(all_but("workload=graph"))
-    hunter = Hunter(prover, Quarry(prover.launcher.environment, 0, 10), only, lambda: None)
-    while not hunter.quarry.unexplained and hunter.quarry.tried < 1000:
+    hunter = Hunter(prover, HuntState(prover.launcher.environment, 0, 10), only, lambda: None)
+    while not hunter.state.unexplained and hunter.state.tried < 1000:
         hunter = Hunter(
-            prover, dataclasses.replace(hunter.quarry, minutes=hunter.quarry.seconds / 60 + 0.2), only, lambda: None
+            prover, dataclasses.replace(hunter.state, minutes=hunter.state.seconds / 60 + 0.2), only, lambda: None
         )
         hunter.hunt(2)
-    graph = parse(hunter.quarry.unexplained[0].cell.workload)
+    graph = parse(hunter.state.unexplained[0].cell.workload)
     assert (graph.layers, {"sparse", "add"} <= {step.kind for step in graph.steps}) == (2, True), graph
 
 
 def test_a_failure_that_does_not_come_again_is_no_family(prover, monkeypatch):
     verdicts = itertools.chain([Verdict.MISMATCH], itertools.repeat(Verdict.MATCH))
     monkeypatch.setattr(prover, "attempt", lambda cell, fixes: Attempt(next(verdicts)))
-    quarry = hunt(prover, all_but("static_graph=true"))
-    assert (quarry.families, [family.repeated for family in quarry.flaky]) == ((), [0])
+    state = hunt(prover, all_but("static_graph=true"))
+    assert (state.families, [family.repeated for family in state.flaky]) == ((), [0])
 
 
 @pytest.mark.launches

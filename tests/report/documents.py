@@ -7,7 +7,7 @@ from pathlib import Path
 
 from repro.core.cell import Cell
 from repro.core.outcome import Environment, Verdict
-from repro.matrix.hunt.quarry import Family, Quarry
+from repro.matrix.hunt.state import Family, HuntState
 from repro.matrix.suites import load_suite
 from repro.report import hunt
 
@@ -59,8 +59,8 @@ def hunted():
     accumulating = Cell(framework="torch", static_graph=True, accumulate_grad_batches=2)
     known = Family(accumulating, Verdict.CRASH, "static-graph-accumulation", 5, "an assert", "")
     flaky = dataclasses.replace(unknown, repeated=1)
-    quarry = Quarry(Environment("2.13.0"), 0, 1.0, tried=40, runs=60, families=(known, unknown), flaky=(flaky,))
-    return {"format": 1, **hunt.document(quarry)}
+    state = HuntState(Environment("2.13.0"), 0, 1.0, tried=40, runs=60, families=(known, unknown), flaky=(flaky,))
+    return {"format": 1, **hunt.document(state)}
 
 
 def checked(**fields):

@@ -17,8 +17,8 @@ from ..choices import Choices
 from ..prover import Prover
 from ..resumed import AFTER_THE_RESUME
 from .draws import Draws, ingredients
-from .quarry import REPEATS, Family, Quarry
 from .shrinking import contains, shrink
+from .state import REPEATS, Family, HuntState
 
 # What varies between two runs into one error: numbers, addresses, and the names that it quotes.
 _DETAILS = re.compile(r"0x[0-9a-f]+|\d+|'[^']*'")
@@ -46,18 +46,18 @@ def _alike(one: Family, other: Family) -> bool:
 
 
 class Hunter:
-    """``changed`` is called, from any thread, whenever ``quarry`` has grown."""
+    """``changed`` is called, from any thread, whenever ``state`` has grown."""
 
-    def __init__(self, prover: Prover, start: Quarry, only: Choices, changed: Callable[[], None]) -> None:
-        self._prover, self._quarry, self._changed = prover, start, changed
+    def __init__(self, prover: Prover, start: HuntState, only: Choices, changed: Callable[[], None]) -> None:
+        self._prover, self._state, self._changed = prover, start, changed
         self._draws = Draws(start.seed, only, self._predict_with_fixes)
         self._began = time.monotonic() - start.seconds
         self._lock = threading.Lock()
         self._seen: dict[tuple[Cell, tuple[str, ...]], Family] = {}
 
     @property
-    def quarry(self) -> Quarry:
-        return dataclasses.replace(self._quarry, seconds=time.monotonic() - self._began)
+    def state(self) -> HuntState:
+        return dataclasses.replace(self._state, seconds=time.monotonic() - self._began)
 
     def hunt(self, jobs: int) -> None:
         """A failure that is being shrunk when the time is up is still finished. An error ends every rank."""
@@ -77,18 +77,18 @@ class Hunter:
                 raise
 
     def _cells_to_try(self) -> Iterator[tuple[int, Cell]]:
-        start, seconds = self._quarry, 60 * self._quarry.minutes
+        start, seconds = self._state, 60 * self._state.minutes
         for place, cell in enumerate(self._draws):
             if place >= start.drawn:
-                if self._quarry.drawn and self.quarry.seconds >= seconds:
+                if self._state.drawn and self.state.seconds >= seconds:
                     return
                 with self._lock:
-                    self._update(drawn=place + 1, unfinished=(*self._quarry.unfinished, place))
-            if place in self._quarry.unfinished:
+                    self._update(drawn=place + 1, unfinished=(*self._state.unfinished, place))
+            if place in self._state.unfinished:
                 yield place, cell
 
     def _update(self, **fields: object) -> None:
-        self._quarry = dataclasses.replace(self._quarry, **fields)  # type: ignore[arg-type]
+        self._state = dataclasses.replace(self._state, **fields)  # type: ignore[arg-type]
 
     def _fixes(self, cell: Cell) -> tuple[str, ...]:
         """Those that leave no known bug in the cell. Empty if it has none, or one that they cannot cure."""
@@ -99,7 +99,7 @@ class Hunter:
         return Prediction(Verdict.MATCH) if self._fixes(cell) else self._prover.predict(cell)
 
     def _has_shown_often(self, bug: str | None) -> bool:
-        return any(family.bug == bug and family.cells >= _ENOUGH_OF_A_KNOWN_BUG for family in self._quarry.families)
+        return any(family.bug == bug and family.cells >= _ENOUGH_OF_A_KNOWN_BUG for family in self._state.families)
 
     def _try(self, place: int, cell: Cell) -> None:
         fixes, found = self._fixes(cell), []
@@ -110,19 +110,19 @@ class Hunter:
         with self._lock:
             for where, family in found:
                 if where:
-                    self._update(**{where: _counted(getattr(self._quarry, where), family)})
-            unfinished = tuple(other for other in self._quarry.unfinished if other != place)
-            self._update(tried=self._quarry.tried + 1, unfinished=unfinished)
+                    self._update(**{where: _counted(getattr(self._state, where), family)})
+            unfinished = tuple(other for other in self._state.unfinished if other != place)
+            self._update(tried=self._state.tried + 1, unfinished=unfinished)
         self._changed()
 
     def _sort(self, seen: Family, fixed: bool) -> tuple[str | None, Family]:
-        """The list of the quarry that a result belongs in, and its family there."""
+        """The list of the hunt's state that a result belongs in, and its family there."""
         if seen.verdict is Verdict.MATCH:
             bug = None if fixed else self._predicted(seen.cell)
             return "spared" if bug else None, dataclasses.replace(seen, bug=bug)
         if seen.verdict is Verdict.INCONCLUSIVE:
             return "inconclusive", seen
-        for family in self._quarry.families:
+        for family in self._state.families:
             if _alike(family, seen) and (family.bug or contains(seen.cell, family.cell)):
                 return "families", family
         if seen.bug:  # the catalogue knows its trigger, so only the end of the shrinking has to run
@@ -134,7 +134,7 @@ class Hunter:
             return supported and self._fails_like(seen, self._observe(cell, fixed))
 
         smallest = self._observe(shrink(seen.cell, still_fails), fixed)
-        for family in self._quarry.families:
+        for family in self._state.families:
             if _alike(family, smallest) and family.cell == smallest.cell:
                 return "families", family
         repeated = sum(self._fails_like(seen, self._run(smallest.cell, smallest.fixes)) for _ in range(REPEATS))
@@ -158,7 +158,7 @@ class Hunter:
         """A family of one. A bug explains it only if the cell has its trigger: a signature alone can be another's."""
         attempt = self._prover.attempt(cell, fixes)
         with self._lock:
-            self._update(runs=self._quarry.runs + 1)
+            self._update(runs=self._state.runs + 1)
         triggered = catalogue.striking(cell, self._prover.traits(cell), self._prover.launcher.environment)
         shown = [bug.id for bug in triggered if catalogue.shows(bug, attempt) and not fixes]
         return Family(cell, attempt.verdict, next(iter(shown), None), 1, attempt.reason, _symptom(attempt), fixes=fixes)

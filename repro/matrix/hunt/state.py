@@ -31,7 +31,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Quarry:
+class HuntState:
     """``drawn`` cells were begun, and those at the ``unfinished`` places among them are not yet counted as ``tried``.
 
     ``runs`` include shrinking and repeats. ``flaky`` failures did not come every time. ``inconclusive`` are cells
