@@ -52,8 +52,8 @@ def configure(parser: argparse.ArgumentParser, steps_help: str = "optimizer step
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write the result as a page")
 
 
-def say(status: str) -> None:
-    print(printable(f"ddp-repro: {status}"), file=sys.stderr, flush=True)
+def say(message: str) -> None:
+    print(printable(f"ddp-repro: {message}"), file=sys.stderr, flush=True)
 
 
 def run(options: argparse.Namespace) -> int:

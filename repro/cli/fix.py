@@ -25,8 +25,8 @@ def run(options: argparse.Namespace) -> int:
             raise BadInput(f"{name} has no patch, because the script itself must change. {catalogue.find(name).advice}")
         fixes.source(name)
     names = catalogue.name_fixes(options.bugs)
-    status = f"starting with the fix for {names}. Each rank confirms it; one that stays silent runs without."
-    print(wrap(status, "ddp-repro: "), file=sys.stderr, flush=True)
+    message = f"starting with the fix for {names}. Each rank confirms it; one that stays silent runs without."
+    print(wrap(message, "ddp-repro: "), file=sys.stderr, flush=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
     # The command takes this process's place, so signals, the terminal and the exit status are simply its own.

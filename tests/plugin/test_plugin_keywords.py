@@ -6,9 +6,8 @@ NAMES = """
 import pytest
 
 @pytest.mark.parametrize("case", [
-    "static-graph-accumulation", "static_graph_changed", "static graph", "unused-parameters", "bucket-view-detach",
-    "checkpoint-ready-twice", "checkpoint-file-incomplete", "accumulate1", "accumulate12", "bucket_view=False",
-    "find_unused=True", "find_unused=False", "log-in",
+    "static-graph-accumulation", "static_graph_changed", "static graph", "checkpoint-ready-twice", "log-in",
+    "accumulator",
 ])
 def test_a(case): ...
 
@@ -44,10 +43,9 @@ def selected(pytester):
         ("static-graph", ["static-graph-accumulation", "static_graph_changed", "static graph", "on"]),
         ("static_graph_accumulation", ["static-graph-accumulation"]),
         ("static-graph-changed", ["static_graph_changed"]),
-        ("accumulate_grad_batches", ["static-graph-accumulation", "accumulate12"]),
-        ("find_unused_parameters", ["unused-parameters", "find_unused=True"]),
-        ("gradient_as_bucket_view", ["bucket-view-detach"]),
-        ("checkpointing", ["checkpoint-ready-twice", "again"]),
+        ("checkpoint_ready_twice", ["checkpoint-ready-twice"]),
+        ("checkpointing", ["again"]),
+        ("grad", []),
         ("log_in", []),
     ],
 )
