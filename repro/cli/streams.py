@@ -23,8 +23,9 @@ class _NamedOutput:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        encoding = self._stream.encoding
         try:
-            self._stream.write(text)
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()  # or the error would come at Python's exit, too late to report
         except BrokenPipeError:
             raise
@@ -44,7 +45,6 @@ def standard_output() -> Iterator[None]:
     if not isinstance(sys.stdout, io.TextIOWrapper):  # closed, or replaced by a program that calls us
         yield
         return
-    sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.redirect_stdout(_NamedOutput(sys.stdout)):
         yield
 
