@@ -20,7 +20,7 @@ from ..core.errors import BadInput, CannotRun, ReproError, unknown
 from . import gating, libraries
 from .files import CannotWrite
 from .overwriting import refuse_overwrites
-from .streams import complain, discard, standard_output
+from .streams import announce, discard, standard_output
 
 
 @dataclass(frozen=True)
@@ -117,27 +117,27 @@ def _status(arguments: list[str]) -> int:
             return _run(arguments)
     except ReproError as error:
         for message in _messages(error):
-            complain(message)
+            announce(message)
         return error.exit_status
     except ImportError as error:
         absent = libraries.missing(libraries.USUAL)
         # Otherwise a library is there, but lacks one of its own or is too old.
         advice = libraries.how_to_get(absent) if absent else f"{error}. Run: {sys.executable} -m pip check"
-        complain(f"could not run: {advice}")
+        announce(f"could not run: {advice}")
         return CannotRun.exit_status
     except KeyboardInterrupt:
-        complain("interrupted")
+        announce("interrupted")
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         discard(sys.stdout)
         return 128 + signal.SIGPIPE
     except UnicodeEncodeError as error:  # such as a path from a results file, which an ASCII locale cannot open
-        complain(f"could not run: {error.encoding} cannot spell {error.object[:200]!r}. Set PYTHONUTF8=1, and retry.")
+        announce(f"could not run: {error.encoding} cannot spell {error.object[:200]!r}. Set PYTHONUTF8=1, and retry.")
         return CannotRun.exit_status
     except OSError as error:  # a full disk or a missing permission must not read as a verdict
-        complain(f"could not run: {error}")
+        announce(f"could not run: {error}")
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # an output would have raised CannotWrite
-            complain("a working file did not fit. Free some space, or set TMPDIR and DDP_REPRO_CACHE to a larger disk.")
+            announce("a working file did not fit. Free some space, or set TMPDIR and DDP_REPRO_CACHE to a larger disk.")
         return CannotRun.exit_status
 
 

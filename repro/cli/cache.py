@@ -7,8 +7,8 @@ import datetime
 
 from ..core.text import printable
 from ..versions.cache import GB, Cache, disk_usage
-from .console import say
 from .files import add_json_option, write_json
+from .streams import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from ..check import injection, runs
 from ..check.acceptance import Acceptance
 from ..check.finding import Check
 from ..check.sandbox.access import Access
-from ..core.text import printable
 from ..report import check_json, check_text
 from .arguments import count, seconds
 from .files import add_json_option, output_file, write_json_and_page
+from .streams import announce
 
 STEPS = 20
 TIMEOUT = 600.0
@@ -52,15 +51,11 @@ def configure(parser: argparse.ArgumentParser, steps_help: str = "optimizer step
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write the result as a page")
 
 
-def say(message: str) -> None:
-    print(printable(f"ddp-repro: {message}"), file=sys.stderr, flush=True)
-
-
 def run(options: argparse.Namespace) -> int:
     injection.require_command(options.command, "ddp-repro check")
     acceptance = Acceptance.of(options.allow, options.strict)
     access = Access.of(options.network, options.unshielded)
-    result = runs.check(options.command, options.steps, options.timeout, access, say)
+    result = runs.check(options.command, options.steps, options.timeout, access, announce)
     return report(result, acceptance, options)
 
 

@@ -13,6 +13,7 @@ from ..check.sandbox.access import Access
 from ..core.errors import BadInput
 from . import check
 from .arguments import count
+from .streams import announce
 
 _USAGE = "ddp-repro check-resume"
 
@@ -54,5 +55,5 @@ def run(options: argparse.Namespace) -> int:
     access = Access.of(options.network, options.unshielded)
     if access.real_files and (options.checkpoint or 1) > 1:
         raise BadInput("--unshielded ends the job before its second checkpoint, so --checkpoint cannot choose one.")
-    result = check_resume(options.command, then, options.checkpoint, options.steps, options.timeout, access, check.say)
+    result = check_resume(options.command, then, options.checkpoint, options.steps, options.timeout, access, announce)
     return check.report(result, acceptance, options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from ..core.text import printable
+from .streams import say
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -23,12 +22,8 @@ def show(report: Text) -> None:
     console.print(report.plain if console.no_color else report, markup=False, highlight=False, emoji=False)
 
 
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
-
-
 def throttled() -> Callable[[str], None]:
-    """A ``say`` for frequent news, which drops what comes too soon after its last line."""
+    """A ``say`` for frequent progress, which drops what comes too soon after its last line."""
     last_line = -math.inf
 
     def tell(message: str) -> None:

@@ -18,10 +18,11 @@ from ..matrix.prover import Prover
 from ..report import hunt as report
 from . import ranks
 from .arguments import minutes
-from .console import say, show, throttled
+from .console import show, throttled
 from .files import is_stream, write_json, write_json_and_page
 from .results import add_output_options, read_as
 from .saving import saved_as_it_goes
+from .streams import say
 
 MINUTES = 10.0
 

@@ -19,10 +19,11 @@ from ..matrix.prover import Prover
 from ..matrix.runner import run_cells
 from ..report.terminal import matrix_report
 from . import ranks
-from .console import progress, say, show
+from .console import progress, show
 from .files import is_stream
 from .results import add_output_options, exit_status, read_results, write_results
 from .saving import saved_as_it_goes
+from .streams import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from ..launch import cluster
 from ..launch.launcher import Launcher
 from . import libraries
 from .arguments import add_backend_option, add_only_option, count, seconds
-from .console import say
+from .streams import say
 
 
 def add_rank_options(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,9 @@ from ..matrix.reproduce import reproduce, script_of
 from ..report import run as report
 from . import libraries
 from .arguments import add_backend_option
-from .console import say, show
+from .console import show
 from .files import add_json_option, write_json
+from .streams import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

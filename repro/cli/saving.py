@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from .files import CannotWrite
-from .streams import complain
+from .streams import announce
 
 # A save writes the whole file. Resting this many times as long keeps that to a twentieth of one core.
 _REST = 19
@@ -29,7 +29,7 @@ def saved_as_it_goes(save: Callable[[], None]) -> Iterator[Callable[[], None]]:
                 last_problem = ""
             except (CannotWrite, OSError) as error:  # say it now: the run may be killed before its last save
                 if str(error) != last_problem:
-                    complain(f"the run goes on, but {error}")
+                    announce(f"the run goes on, but {error}")
                 last_problem = str(error)
             if finished.wait(_REST * (time.monotonic() - started)):
                 return

@@ -10,7 +10,7 @@ from packaging.utils import InvalidName, canonicalize_name
 
 from ..versions.environments import Builder
 from .arguments import add_backend_option, seconds
-from .console import say
+from .streams import say
 
 
 def _package(text: str) -> str:

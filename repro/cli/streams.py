@@ -49,11 +49,21 @@ def standard_output() -> Iterator[None]:
         yield
 
 
-def complain(message: str) -> None:
-    """Never raises: Python would then exit with status 1, which reads as a verdict."""
+def say(message: str) -> None:
+    """Progress, on standard error. A log on a full disk must not end the run, though a reader that has left does."""
     try:
-        print(f"ddp-repro: {printable(message)}", file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        raise
     except OSError:
+        discard(sys.stderr)
+
+
+def announce(message: str) -> None:
+    """Under the command's name. Never raises: Python would then exit with status 1, which reads as a verdict."""
+    try:
+        say(f"ddp-repro: {message}")
+    except BrokenPipeError:
         discard(sys.stderr)
 
 

@@ -9,7 +9,7 @@ import torch
 
 _FRAMES: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)  # from torch 2.0
 _set_compiler: Callable[[Any], Any] = _FRAMES.set_eval_frame if _FRAMES else lambda compiler: None
-_is_compiling: Callable[[], bool] = (
+is_compiling: Callable[[], bool] = (
     getattr(getattr(torch, "compiler", None), "is_compiling", None)  # from torch 2.3
     or getattr(torch._utils, "is_compiling", None)
     or (lambda: False)
@@ -43,7 +43,7 @@ def intercept(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Call
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if is_compiling():
             return original(*args, **kwargs)
         compiler = _set_compiler(None)
         if compiler is None:

@@ -118,3 +118,11 @@ def test_a_disk_that_fills_during_a_run_is_reported_at_once_and_only_once(tmp_pa
     errors = capsys.readouterr().err
     assert f"the run goes on, but cannot write {path}: No space left on device." in errors
     assert spare_copies(errors) == ["2 cells"]
+
+
+@pytest.mark.launches
+def test_a_log_of_progress_on_a_full_disk_does_not_end_the_run(tmp_path):
+    (tmp_path / "m.yaml").write_text("suites: {one: {framework: torch}}")
+    with open("/dev/full", "w") as full:
+        done = run("matrix", "--matrix", tmp_path / "m.yaml", "--backend", "gloo", stdout=subprocess.PIPE, stderr=full)
+    assert (done.returncode, "1 match" in done.stdout) == (0, True)

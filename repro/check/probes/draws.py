@@ -17,6 +17,7 @@ from typing import Any, Callable
 import torch
 
 from ...core.events.samples import NoiseDrawn, Shuffled
+from ...record.interception import is_compiling
 from ...record.recorder import Patches
 from . import places
 from .imports import after_import
@@ -27,7 +28,6 @@ _NORMAL, _UNIFORM = ("randn", "randn_like", "normal"), ("rand", "rand_like")
 _NOISE_FROM, _NOISE_UNTIL = 1, 3
 _MOST_EVENTS = 256  # of each kind, so that a loop of draws costs little
 _VALUES = 16  # of a tensor: random floats are not equal by chance
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 def _digest(values: Any) -> str:
@@ -86,7 +86,7 @@ class Draws:
 
     def _shuffle(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if _is_compiling() or not self._journal.active or self._shuffles >= _MOST_EVENTS:
+        if is_compiling() or not self._journal.active or self._shuffles >= _MOST_EVENTS:
             return result
         frame, shuffled = places.caller(), args[0] if result is None and args else result
         if places.is_users(frame) and torch.is_grad_enabled() and _is_a_plain_sequence(shuffled):
@@ -98,7 +98,7 @@ class Draws:
 
     def _draw(self, uniform: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         noise = original(*args, **kwargs)
-        if _is_compiling() or not self._journal.active or self._noted >= _MOST_EVENTS:
+        if is_compiling() or not self._journal.active or self._noted >= _MOST_EVENTS:
             return noise
         if _is_a_plain_sequence(noise) and noise.numel() > 1 and not (uniform and _within_a_layer()):
             self._noted += 1

@@ -14,15 +14,11 @@ from ...core.events.matrix import BackwardEnded, TrainingEnded, Wrapping
 from ...core.trace import Step, Stored, TraceWriter
 from ...launch.inside.rank import collectives_begun
 from ...record.abridged import AbridgingRecorder
+from ...record.interception import is_compiling
 from ...record.strategies import fsdp2
 from .workload import Workload
 
 _REDUCE_SCATTERS = ("reduce_scatter_tensor", "reduce_scatter_single")  # renamed in torch 2.13
-
-
-def _being_traced() -> bool:
-    """A hook that the compiler traced would become a part of the graph."""
-    return hasattr(getattr(torch, "compiler", None), "is_compiling") and torch.compiler.is_compiling()
 
 
 def _is_sharded(tensor: Any) -> bool:
@@ -75,14 +71,14 @@ class Observer(AbridgingRecorder):
     def _mesh(self) -> Any:
         return getattr(next(iter(self.parameters.values()), None), "device_mesh", None)
 
-    # The forward
+    # The forward. A hook that the compiler traced would become a part of the graph.
 
     def _count_call(self, module: Any, inputs: Any) -> None:
-        if not _being_traced():
+        if not is_compiling():
             self._module_calls += 1
 
     def _note_output(self, module: Any, inputs: Any, output: Any) -> None:
-        if not _being_traced():
+        if not is_compiling():
             self._note_dtype(output[0] if isinstance(output, tuple) and output else output)
 
     def _note_dtype(self, value: Any) -> None:
