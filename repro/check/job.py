@@ -13,6 +13,7 @@ import psutil
 from ..core.events.nodes import LastLook, NodeState
 from ..core.events.process import End, Heartbeat
 from ..core.trace import read_event
+from ..launch import disk
 from ..launch.supervisor import JobStatus, ProcessTree, Stop, supervise
 from . import injection, records
 from .nodes import Nodes
@@ -202,5 +203,6 @@ def run(
                 job.nodes.share_last_looks(stop, job.last_look())
             finally:
                 job.kill()
+            disk.require_room(folder)  # or a rank may have died of it, or its records may have holes
             watched = records.watched_job(job.nodes.share_records(), stop, timeout)
             return dataclasses.replace(watched, overlay=launcher.overlay, offline=switched)

@@ -12,6 +12,7 @@ import errno
 import importlib
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -137,7 +138,10 @@ def _status(arguments: list[str]) -> int:
     except OSError as error:  # a full disk or a missing permission must not read as a verdict
         announce(f"could not run: {error}")
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # an output would have raised CannotWrite
-            announce("a working file did not fit. Free some space, or set TMPDIR and DDP_REPRO_CACHE to a larger disk.")
+            advice = (
+                f"Free some space, or set TMPDIR (now {tempfile.gettempdir()}) and DDP_REPRO_CACHE to a larger disk."
+            )
+            announce(f"a working file did not fit. {advice}")
         return CannotRun.exit_status
 
 

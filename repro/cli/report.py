@@ -20,7 +20,7 @@ from .results import MALFORMED, malformed, read_document
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "results", type=Path, metavar="RESULTS.json", help="what --json wrote, for matrix, hunt, check or check-resume"
+        "results", type=Path, metavar="RESULTS.json", help="the --json of matrix or hunt; with --html, of a check too"
     )
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write one HTML page, and print nothing")
 

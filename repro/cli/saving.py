@@ -19,22 +19,27 @@ def saved_as_it_goes(save: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Calls ``save`` now, and soon after each call of the function that it yields. No save outlasts the block."""
     changed, finished = threading.Event(), threading.Event()
 
+    last_problem = ""
+
+    def try_to_save() -> None:
+        nonlocal last_problem
+        try:
+            save()
+            last_problem = ""
+        except (CannotWrite, OSError) as error:  # say it now: the run may be killed before its last save
+            if str(error) != last_problem:
+                announce(f"the run goes on, but {error}")
+            last_problem = str(error)
+
     def keep_saving() -> None:
-        last_problem = ""
         while changed.wait() and not finished.is_set():
             changed.clear()
             started = time.monotonic()
-            try:
-                save()
-                last_problem = ""
-            except (CannotWrite, OSError) as error:  # say it now: the run may be killed before its last save
-                if str(error) != last_problem:
-                    announce(f"the run goes on, but {error}")
-                last_problem = str(error)
+            try_to_save()
             if finished.wait(_REST * (time.monotonic() - started)):
                 return
 
-    save()
+    try_to_save()
     saver = threading.Thread(target=keep_saving)
     saver.start()
     try:

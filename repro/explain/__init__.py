@@ -11,6 +11,7 @@ from typing import BinaryIO
 from .. import catalogue
 from ..catalogue import Bug
 from ..catalogue.entries.collectives import collective_shapes_differ, forward_on_one_rank
+from ..core.errors import BadInput
 from ..core.outcome import PEER_LOST, Verdict
 from . import blocks, endings, errors, lines, watchdog
 from .errors import Logged
@@ -133,7 +134,13 @@ def from_stream(stream: BinaryIO) -> Explanation:
     log, leads = blocks.Log(stream), _Leads()
     for error in errors.find(lines.read(log)):
         leads.add(error)
-    return replace(leads.explanation(), cut_off=log.cut_off)
+    found = leads.explanation()
+    if not log.is_text and not (found.first or found.peers):
+        raise BadInput(
+            "this log is not text. If it is compressed, other than once with gzip, unpack it: "
+            "xzcat job.log.xz | ddp-repro explain"
+        )
+    return replace(found, cut_off=log.cut_off)
 
 
 def _was_raised(error: Logged) -> bool:

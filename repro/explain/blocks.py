@@ -15,6 +15,8 @@ _OVERLAP = 4096  # more than is kept of any one line
 # zlib drops all that a read has unpacked if it then meets damage, and a log's error is often just before the cut.
 _PIECE = 512
 _GZIP_MAGIC = b"\x1f\x8b"
+# Compressed data decodes to over 40% replacement characters, and a log in the wrong encoding to a few.
+_MOST_UNDECODABLE = 0.2
 
 
 class _Rejoined(io.RawIOBase):
@@ -35,13 +37,21 @@ class Log:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self.cut_off = False
+        self._characters = self._undecodable = 0
+
+    @property
+    def is_text(self) -> bool:
+        return self._undecodable <= _MOST_UNDECODABLE * self._characters
 
     def __iter__(self) -> Iterator[str]:
         """Whole lines. One that is longer than a block is split, with an overlap so that no phrase is lost."""
         decoder = webencodings.IncrementalDecoder("utf-8", errors="replace")  # or UTF-16, by its byte-order mark
         rest = ""
         for chunk in self._chunks():
-            text = rest + decoder.decode(chunk)
+            fresh = decoder.decode(chunk)
+            self._characters += len(fresh)
+            self._undecodable += fresh.count("\N{REPLACEMENT CHARACTER}")
+            text = rest + fresh
             cut = max(text.rfind("\n"), text.rfind("\r")) + 1
             if len(text) - cut > _BLOCK:
                 yield text

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..core.errors import BackendBroken, BadInput, CannotRun
 from ..core.outcome import REHEARSAL, Attempt, Ending, Environment, Failure, Verdict
-from . import deadlocks, devices
+from . import deadlocks, devices, disk
 from .blame import blame
 from .calls import pack, rewritten_modules
 from .group import Group, RankReport
@@ -225,7 +225,10 @@ class Launcher:
         modules = () if self._python or isinstance(function, Named) else rewritten_modules()
         reports = self.carry_out(Job(call, world_size, backend, timeout, group, modules, **placement), folder)
         self._check_cancelled()
-        return Launch(tuple(reports), blame(reports, timeout))
+        failures = blame(reports, timeout)
+        if failures:
+            disk.require_room(self._root())
+        return Launch(tuple(reports), failures)
 
     def carry_out(self, job: Job, folder: Path | None) -> list[RankReport]:
         for _ in range(2):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..core.outcome import Attempt, Prediction, Verdict
 from ..core.trace import Trace, read_trace
+from ..launch import disk
 from ..launch.launcher import Launch, Launcher
 
 
@@ -61,6 +62,7 @@ class Experiment(ABC):
         started = time.monotonic()
         with self.launcher.folder() as folder:
             attempt, log = self.judge(folder)
+        disk.stop_if_a_rank_ran_out(attempt.failures)
         return dataclasses.replace(attempt, seconds=time.monotonic() - started), log
 
     def read(self, folder: Path, rank: int) -> Trace:

@@ -57,7 +57,7 @@ def text(history: History) -> str:
             remarks.append(_remark(entry))
     summary = (
         f"against the catalogue: {agree} agree, {disagree} disagree, "
-        f"{untested} prove nothing\nlogs: {printable(str(entries[0].trial.log.parent))}"
+        f"{untested} untested\nlogs: {printable(str(entries[0].trial.log.parent))}"
     )
     return "\n\n".join([table(history), *remarks, summary])
 

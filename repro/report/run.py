@@ -80,7 +80,7 @@ def _outcome(bug: Bug, outcome: VariantOutcome, warning: str, gone: bool) -> Ite
         ("warning", f"... {warning} ..." if outcome.warned else ""),
         ("bug", outcome.bug if outcome.bug and outcome.bug != bug.id else ""),
         ("also fixed", catalogue.name_fixes(fix for fix in outcome.fixes if fix != bug.id)),
-        ("here", "This stack is not affected." if spared else ""),
+        ("here", "This variant does not show the bug on this stack." if spared else ""),
         ("unfixed" if cured else "elsewhere" if spared or (outcome.fixes and bites) else "why", variant.why),
     ]
     yield Text(labelled([("seen", reason)] if attempt.verdict is Verdict.UNSUPPORTED else rows))

@@ -126,3 +126,41 @@ def test_a_log_of_progress_on_a_full_disk_does_not_end_the_run(tmp_path):
     with open("/dev/full", "w") as full:
         done = run("matrix", "--matrix", tmp_path / "m.yaml", "--backend", "gloo", stdout=subprocess.PIPE, stderr=full)
     assert (done.returncode, "1 match" in done.stdout) == (0, True)
+
+
+def test_a_disk_that_is_full_from_the_start_does_not_keep_the_run_from_starting(capsys):
+    with saved_as_it_goes(lambda: files.write_text(Path("/dev/full"), "no cells")):
+        assert f"the run goes on, but {FULL}" in capsys.readouterr().err
+
+
+JOIN_AND_TRAIN = """import torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(20):
+    model(torch.rand(2)).sum().backward()
+    optimizer.step()
+"""
+FORK = Path(__file__).parents[1] / "check" / "scripts" / "fork.py"
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    ("room", "arguments", "status"),
+    [
+        ("24k", ("matrix", "--matrix", "m.yaml", "--backend", "gloo", "--expect", "match"), 125),
+        ("64k", ("check", "--", sys.executable, FORK, "train.py"), 3),
+    ],
+    ids=["matrix", "check"],
+)
+def test_working_files_that_do_not_fit_give_no_verdict(room, arguments, status, tmp_path):
+    if subprocess.run(["sh", "-c", "unshare -rm mount -t tmpfs small ."], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("cannot mount a small disk here")
+    (tmp_path / "small").mkdir()
+    (tmp_path / "m.yaml").write_text("suites: {one: {framework: torch}}")
+    (tmp_path / "train.py").write_text(JOIN_AND_TRAIN)
+    script = f'mount -t tmpfs -o size={room} small small && TMPDIR="$PWD/small" exec "$0" -m repro "$@"'
+    command = ["unshare", "-rm", "sh", "-c", script, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert f"working files do not fit in {tmp_path / 'small'} (No space left on device)" in done.stderr

@@ -1,10 +1,13 @@
+import bz2
 import gzip
 import io
 import itertools
 import json
+import lzma
 import re
 import textwrap
 import tracemalloc
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -183,3 +186,25 @@ def test_only_a_whole_archive_is_said_to_hold_no_error(cli, tmp_path):
     (tmp_path / "whole.gz").write_bytes(gzip.compress(BACKWARD.encode()))
     assert "no known bug: the error may be in the part that is missing" in cli("explain", tmp_path / "cut.gz")[1]
     assert cli("explain", tmp_path / "whole.gz")[1].startswith("no known bug: found no error in this log")
+
+
+def zipped(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("job.log", data)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lzma.compress, bz2.compress, zipped, lambda data: gzip.compress(gzip.compress(data))],
+    ids=["xz", "bzip2", "zip", "gzip twice"],
+)
+def test_another_archive_is_refused_and_not_said_to_hold_no_error(pack, cli, tmp_path):
+    (tmp_path / "job.log").write_bytes(pack(TEXTS["checkpoint-ready-twice"].encode()))
+    status, output, errors = cli("explain", tmp_path / "job.log")
+    assert (status, output, "this log is not text" in errors) == (2, "", True)
+
+
+def test_a_log_in_another_encoding_is_still_text(cli, tmp_path):
+    (tmp_path / "job.log").write_bytes("époque 1 terminée, précision 0.5\n".encode("latin-1") * 50)
+    assert cli("explain", tmp_path / "job.log")[1].startswith("no known bug: found no error in this log")

@@ -9,6 +9,7 @@ import pytest
 from repro import catalogue
 from repro.core import parity
 from repro.core.cell import Cell, Framework
+from repro.core.errors import CannotRun
 from repro.core.outcome import Comparison, Verdict
 from repro.core.parity import first_difference
 
@@ -319,6 +320,11 @@ def test_a_known_failure_that_stops_failing_is_reported(prover):
 def test_a_crash_with_another_signature_is_not_the_predicted_one(prover):
     outcome = prover.prove(Cell(static_graph=True, accumulate_grad_batches=2), lambda: 1 / 0)
     assert (outcome.attempt.verdict, outcome.bug, outcome.as_expected) == (Verdict.CRASH, None, False)
+
+
+def test_a_rank_that_runs_out_of_space_gives_no_verdict(prover):
+    with pytest.raises(CannotRun, match="no space left on a device, so there is no verdict"):
+        prover.prove(Cell(), lambda: Path("/dev/full").write_text("a trace"))
 
 
 def test_a_fix_that_does_not_cure_is_not_as_expected(prover):

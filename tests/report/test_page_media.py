@@ -88,3 +88,14 @@ def test_in_forced_colours_a_failure_stands_out_and_its_cure_shows(show, tab, re
 
     match, cured, uncured = ink(".match"), ink(".cured"), ink(".crash:not(.cured)")
     assert match < 0.2 < 0.7 < cured < uncured - 0.02
+
+
+def test_paper_has_the_whole_of_an_open_cell(show):
+    page = show(documents.saved())
+    open_cell(page, "crash")
+    page.locator("#panel").evaluate("panel => panel.insertAdjacentHTML('beforeend', '<p>line</p>'.repeat(200))")
+    pages = len(re.findall(rb"/Type /Page\b", page.pdf()))
+    page.emulate_media(media="print")
+    close_is_printed = page.get_by_text("Close", exact=True).is_visible()
+    page.emulate_media(media="null")
+    assert (pages > 5, close_is_printed) == (True, False)

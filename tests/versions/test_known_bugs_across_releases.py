@@ -100,7 +100,7 @@ def test_history_that_agrees_with_the_catalogue_exits_0(torches, command):
     assert ran.status == 0
     assert "| torch | 1.4.0 | 1.5.0 | 1.6.0 |" in ran.out
     assert f"| {BUG} | match | bug | n/a |" in ran.out
-    assert "2 agree, 0 disagree, 1 prove nothing" in ran.out
+    assert "2 agree, 0 disagree, 1 untested" in ran.out
     assert [run["affected"] for run in ran.json["runs"]] == [False, True, True]
 
 
@@ -123,7 +123,7 @@ def test_another_failure_does_not_show_that_a_bug_is_absent(torches, command):
     torches("hang", "bug")
     ran = command("history", "--bug", BUG)
     assert ran.status == 3
-    assert "1 agree, 0 disagree, 1 prove nothing" in ran.out
+    assert "1 agree, 0 disagree, 1 untested" in ran.out
 
 
 def test_an_interrupted_history_resumes(torches, command):

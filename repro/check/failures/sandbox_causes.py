@@ -11,6 +11,7 @@ from ... import catalogue
 from ...core.events.process import Error
 from ...core.events.sandbox import RefusedConnection
 from ...core.text import shortened, some
+from ...launch.disk import NO_ROOM
 from ...launch.supervisor import Stop
 from ..finding import Doubt
 from ..probes.sandbox_hooks import PUT_CHECK_INSIDE
@@ -100,6 +101,9 @@ def behind_error(job: WatchedJob, error: Error, advanced: float = 0.0) -> Interr
         return Interruption(f"the sandbox refused a write, and the job {_quote(error)}", Doubt.ENDED_EARLY)
     if catalogue.signed_by(error.text):
         return None
+    if error.errno in NO_ROOM:
+        advice = "Free some space. Under the sandbox its files go to TMPDIR, so you can set that to a larger disk"
+        return Interruption(f"the job ran out of disk space, and {_quote(error)}. {advice}", Doubt.ENDED_EARLY)
     story = f"{error.text}\n{error.causes}"
     earlier = [connection for connection in job.refusals.connections if connection.time < error.time]
     fresh, earlier = _since(earlier, advanced), _noticed(earlier)

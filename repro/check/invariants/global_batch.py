@@ -197,9 +197,7 @@ def only_the_global_batch_counts(evidence: Evidence) -> Iterator[Found]:
     elif isinstance(dealt, str):
         yield from _unread(evidence)
     elif dealt.holds:
-        yield Verified(
-            "dealing one global batch to other ranks leaves its gradient as it was", dealt.error, dealt.bound
-        )
+        yield Verified("giving the same samples to other ranks leaves the gradient as it was", dealt.error, dealt.bound)
     elif not verdict_on_the_mean(evidence) and not agreement(evidence).divergence:  # which would explain it
         yield _split_matters(evidence, dealt)
         yield from _unread(evidence)

@@ -84,3 +84,8 @@ def test_a_rank_outside_any_collective_at_the_timeout_is_named_and_not_blamed():
     judged = judge(run(ends=(WAITS, {"place": Place(location="train.py:upload")}), stop=Stop.TIMED_OUT).job)
     assert (judged.verdict, judged.failures, [gap.id for gap in judged.gaps]) == ("inconclusive", (), ["ended-early"])
     assert "600 s: rank 1 is at train.py:upload" in judged.reason
+
+
+def test_a_full_disk_is_no_crash_of_the_script():
+    judged = judge(run(ends=(raised("[Errno 28] No space left on device", errno=28), WAITS)).job)
+    assert (judged.verdict, "ran out of disk space" in judged.reason) == ("inconclusive", True)
