@@ -55,3 +55,13 @@ def test_a_sound_run_of_a_real_trainer_matches(library, needs, check, forked, sc
         pytest.skip(f"needs {', '.join(missing)}")
     result = check(*forked, scripts / "libraries.py", library, options=STEPS)
     assert (result.status, result.verdict, result.warned) == (0, "match", []), result.text
+
+
+@pytest.mark.cold
+def test_a_script_may_import_accelerate_before_torch(check, forked, scripts, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"import accelerate, runpy\nrunpy.run_path({str(scripts / 'feeds.py')!r}, run_name='__main__')"
+    )
+    (tmp_path / "launch.py").write_text(f"import accelerate, runpy\nrunpy.run_path({forked[1]!r}, run_name='__main__')")
+    result = check(forked[0], tmp_path / "launch.py", tmp_path / "train.py", "told_by_hand")
+    assert (result.status, result.verdict) == (0, "match"), result.text

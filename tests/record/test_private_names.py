@@ -22,6 +22,7 @@ TABLE = "repro/record/private_names.py"
 # The scan cannot tell whose a name is, so any that is not torch's must stand here.
 NOT_TORCHS = {
     "Python": "_bootstrap _bootstrap_inner _config _current_frames _DummyThread _exit _fields _getframe _showwarnmsg",
+    "importlib": "_initializing",
     "pytest": "_io _pytest _reprcompare _tw",
     "Lightning": "_dataloader _evaluate_stopping_criteria _forward_module _load_external_callbacks",
     "Hugging Face": "_determine_best_metric _indices _shared_state",

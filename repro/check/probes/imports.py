@@ -31,8 +31,23 @@ class _AfterImport:
         return spec
 
 
+def _after_it_has_run(spec: Any, callback: Callable[[], None]) -> None:
+    """For a module that is being run now, too late for a finder. Python clears this flag as the import ends."""
+
+    class Noticing(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                after_import(spec.name, callback)  # an import that failed may be tried again
+
+    spec.__class__ = Noticing
+
+
 def after_import(name: str, callback: Callable[[], None]) -> None:
-    if name in sys.modules:
-        callback()
-    else:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if name not in sys.modules:
         sys.meta_path.insert(0, _AfterImport(name, callback))
+    elif getattr(spec, "_initializing", False):  # it is what imports torch, as accelerate does, and is not yet complete
+        _after_it_has_run(spec, callback)
+    else:
+        callback()
