@@ -1,6 +1,7 @@
 """The rules for data beyond the watched batches: each speaks on its fault, and not on the nearest evidence."""
 
 import dataclasses
+import random
 from typing import NamedTuple
 
 import pytest
@@ -213,3 +214,38 @@ def test_a_finding_names_the_real_ranks_of_the_replicas():
     ranks = tuple(dataclasses.replace(rank, number=2 * rank.number) for rank in evidence.job.ranks)
     replicas = dataclasses.replace(evidence, job=dataclasses.replace(evidence.job, ranks=ranks))
     assert "ranks 0 and 2" in said(replicas, "same_batches")[0]
+
+
+def streaming(labels_of_rank):
+    """Each rank's inputs are its own, as after a random augmentation."""
+
+    def script(rank):
+        steps = []
+        for number in range(10):
+            rows = tuple(f"{rank}.{row} {labels_of_rank(rank)[row]}" for row in range(4 * number, 4 * number + 4))
+            feed = Feed((ModuleInput(f"input {rank} {number}", 4),), loader=1)
+            steps.append([BatchDrawn(1, 1, rows), backward(rank, feed=feed), step()])
+        return [dataclasses.replace(BEGAN, iterable=True), steps]
+
+    return run(script)
+
+
+def drawn(seed, classes):
+    return random.Random(seed).choices(range(classes), k=40)
+
+
+@pytest.mark.parametrize(
+    ("labels", "gaps"),
+    [
+        pytest.param(lambda rank: drawn(0, 1000), ["samples-unknown"], id="equal targets"),
+        pytest.param(lambda rank: drawn(0, 2), ["samples-unknown"], id="equal labels of two classes"),
+        pytest.param(lambda rank: drawn(rank, 2), [], id="own labels"),
+        pytest.param(lambda rank: [1] * 40, [], id="a mask"),
+        pytest.param(lambda rank: range(40), [], id="a counter"),
+        pytest.param(lambda rank: [0, 2, 1] * 14, [], id="classes in turn"),
+    ],
+)
+def test_streams_with_equal_labels_are_not_taken_for_different_samples(labels, gaps):
+    rules = [rule for rule in rulebook.all_rules() if rule.examine.__name__ == "same_batches"]
+    ruling = rulebook.apply(streaming(labels), rules)
+    assert (ruling.findings, [gap.id for gap in ruling.gaps]) == ((), gaps)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ....catalogue.entries.data import unsharded_data
 from ....core.events.backward import BackwardRan
 from ....core.events.samples import Evaluated, ShareRead
 from ....core.trace import Trace
 from ...evidence import Evidence
-from ...finding import Finding
+from ...finding import Doubt, Finding, Gap
 from ...rule import Found, RuleGroup, rule
 from ...windows import Window
-from .loaders import advice_for, passes, repeats_on_purpose, training_epochs
+from .loaders import Epoch, advice_for, passes, repeats_on_purpose, training_epochs
 
 _FEWEST_BATCHES = 3  # a warm-up, or a dummy batch, may be the same everywhere
+# A column that goes up and down this often has some 16 bits in it, so two ranks do not share it by chance.
+_FEWEST_TURNS = 4
 _OWN_STREAM = (
     "Add the rank to the seed that the batches are drawn from, as in torch.manual_seed(seed + rank), or to that of "
     "the numpy or random generator. If they are read in order, give each rank its own slice, as a DistributedSampler "
@@ -130,10 +132,42 @@ def _in_a_later_step(evidence: Evidence) -> Finding | None:
     return None
 
 
+def _varies_like_data(values: Sequence[str]) -> bool:
+    """Unlike a constant, a counter or labels that take turns, which ranks have in common whatever their samples."""
+    numbers = list(map(float, values))
+    falls = sum(later < earlier for earlier, later in itertools.pairwise(numbers))
+    rises = sum(later > earlier for earlier, later in itertools.pairwise(numbers))
+    if min(falls, rises) < _FEWEST_TURNS:
+        return False
+    return not any(values[period:] == values[:-period] for period in range(1, len(values) // 2 + 1))
+
+
+def _partly_alike(evidence: Evidence, epochs: Sequence[Epoch]) -> Gap | None:
+    """A stream has no indices, and random augmentation makes equal samples look different. It spares their labels."""
+    seen: dict[tuple[int, tuple[str, ...]], int] = {}
+    count = min(len(epoch.batches) for epoch in epochs)
+    for rank, epoch in zip(evidence.job.ranks, epochs):
+        # A row's fingerprint has one number for each tensor of the batch.
+        rows = [row.split() for batch in epoch.batches[:count] for row in batch.rows]
+        for position, values in enumerate(zip(*rows), start=1):
+            first = seen.setdefault((position, values), rank.number)
+            if first != rank.number and _varies_like_data(values):
+                return Gap(
+                    f"whether ranks {first} and {rank.number} train on the same samples: tensor {position} of their "
+                    f"batches is equal in all {len(rows)} rows that were watched, as when both read one stream and "
+                    "augment it at random. Give each rank its own part of the stream, or its own seed",
+                    Doubt.SAMPLES_UNKNOWN,
+                )
+    return None
+
+
 @rule(RuleGroup.DATA)
 def same_batches(evidence: Evidence) -> Iterator[Found]:
     finding = _in_the_same_step(evidence)
-    if not finding and all(epochs[0].began.iterable for epochs in training_epochs(evidence)):
+    streams = [epochs for epochs in training_epochs(evidence) if epochs[0].began.iterable]
+    if not finding and len(streams) == len(training_epochs(evidence)):
         finding = _in_a_later_step(evidence)  # of a loader with indices, the shares show more
     if finding:
         yield finding
+    elif streams and (gap := _partly_alike(evidence, streams[0])):
+        yield gap
