@@ -45,17 +45,17 @@ def _with_experiments(watched: WatchedJob, launch: _Launch, say: Callable[[str],
     if Needs.STEPS_OF_EVERY_RANK not in rulebook.needs_met(evidence):
         return watched
     if _ended_too_soon_to_deal_again(evidence):
-        say("running again, to deal one batch to the ranks in several ways")
+        say("running again, to split one batch between the ranks in several ways")
         watched = dataclasses.replace(watched, redealt=launch(trials.steps_for(evidence, rounds=1), {}))
     in_question = is_in_question(evidence)
     if in_question or trials.on_flat_shards(evidence):
-        say("running the ranks on made-up gradients")
+        say("running the ranks on test gradients, to see what the script does with them")
         plan = trials.plan(evidence)
         trial = launch(trials.steps_for(evidence, len(plan["rounds"])), {variables.TRIAL: json.dumps(plan)})
         watched = dataclasses.replace(watched, trial=trial)
     references = {}
     if in_question or trials.clips_by_the_script(evidence):
-        references["single_process"] = "on made-up gradients", {variables.TRIAL: ""}
+        references["single_process"] = "on test gradients", {variables.TRIAL: ""}
     if is_cut(evidence):
         references["uncut"] = "with the whole model", {variables.FIRST_STEP: "1"}
     for field, (how, told) in references.items():
@@ -97,6 +97,10 @@ def _once(
 
         if not judged.findings:
             watched = _with_experiments(watched, again, say)
+        else:
+            watched = dataclasses.replace(
+                watched, why_no_single_process="that is not tried until the fault is repaired"
+            )
         if repeated := steps_to_repeat(arrange(as_it_ran)):
             say(f"running {repeated} steps without torch.compile, as a reference")
             uncompiled = again(repeated, {variables.UNCOMPILED: str(first.folder)}, timeout)

@@ -63,5 +63,8 @@ def no_large_batch(replay: Trace, large_batch: Trace, precision: Precision) -> s
         return f"the batches cannot be joined into one ({obstacle.reason})"
     bound = parity.LARGE_BATCH_BOUND[precision] - parity.REPLAY_BOUND
     if parity.first_difference(parity.compare_gradients([replay], large_batch, Comparison.LARGE_BATCH, bound)):
-        return "on one device it differs too, as with BatchNorm, a summed loss, a mean over tokens, or much rounding"
+        return (
+            "micro-batches do not add up to it on one device either. That is no fault: it comes with BatchNorm, a "
+            "summed loss, a mean over tokens, or much rounding"
+        )
     return ""

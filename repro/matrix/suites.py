@@ -51,7 +51,8 @@ class Suite:
             held = " ".join(f"{axis}={','.join(spellings_of(axis, cells))}" for axis in wanted)
             raise BadInput(
                 f"--only {' '.join(only)} selects no cells of suite {self.name!r}, which has {held}. "
-                "Choose other values, or another --suite."
+                "Choose other values or another --suite. For your own model or settings, write a suite and give it to "
+                "--matrix (docs/matrix.md#your-own-model)."
             )
         return chosen
 

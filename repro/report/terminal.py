@@ -150,6 +150,8 @@ def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
         "unchanged": changes.unchanged,
         "drifted": len(changes.drifted),
     }
+    if changes.not_compared:  # or "0 drifted" would read as a result
+        counts["with gradients not compared"] = len(changes.not_compared)
     lines = [
         Text(wrap(summary.what_ran(old), "old  ")),
         Text(wrap(summary.what_ran(new), "new  ") + "\n"),
@@ -157,7 +159,7 @@ def comparison_report(old: Results, new: Results, changes: Changes) -> Text:
         *_drifts(changes.drifted),
         *_changes("newly fixed", changes.newly_fixed, "bold green"),
         *_changes("changed", changes.changed, "bold yellow"),
-        Text(", ".join(f"{number} {name}" for name, number in counts.items())),
+        Text(wrap(", ".join(f"{number} {name}" for name, number in counts.items()))),
         *_numbers_compared(changes),
     ]
     if changes.only_old or changes.only_new:

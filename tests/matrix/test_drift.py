@@ -102,6 +102,7 @@ def test_compare_fails_on_a_drift_and_gives_its_size_and_parameters(prove, compa
 def test_compare_says_when_it_compared_no_numbers(prove, compare):
     status, output, found = compare(prove(), prove("weights"))
     assert (status, found["drifted"], len(found["not_compared"])) == (0, [], 1)
+    assert "0 drifted, 1 with gradients not compared" in " ".join(output.split())
     assert "The numbers were not compared in 1 cell: the two runs began from other weights" in output
     assert "agree" not in output
 

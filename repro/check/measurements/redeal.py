@@ -78,7 +78,7 @@ def dealt_again(evidence: Evidence) -> Dealt | str:
         evidence = arrange(evidence.job.redealt)
     began = evidence.of(RedealBegan)
     if not began or len(began) < len(evidence.traces):
-        return "no DataLoader gives each replica a batch of two or more indices"
+        return "that takes a DataLoader over a dataset with indices, and batches of two samples or more"
     if len({each.dataset for each in began}) > 1:
         return "the ranks hold different datasets"
     if not is_complete(evidence):

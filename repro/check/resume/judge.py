@@ -50,7 +50,8 @@ def _why_no_checkpoint(job: WatchedJob, wanted: int | None, limit: int) -> str:
     if wanted and saves:
         return (
             f"there is no checkpoint {wanted} in {steps} optimizer steps: the job saved only after step "
-            f"{some(saves, _MOST_SAVES)}. Choose one of those, or have it save more often{more}"
+            f"{some(saves, _MOST_SAVES)}. Give --checkpoint a number up to {len(saves)}, or have it save more "
+            f"often{more}"
         )
     return (
         f"no checkpoint was saved in {steps} optimizer steps. Have the job save sooner, as after 5 steps{more}. It "

@@ -54,7 +54,7 @@ LOST = [
     long("by_hand.py unseeded no-weights", ["resume-loses-weights"], "5 of the 5 trained weights"),
     long("by_hand.py unseeded no-weights no-optimizer", ["resume-from-scratch"], "starts from scratch"),
     long("by_hand.py no-buffers no-random", ["resume-loses-weights"], "buffers of model"),
-    long("by_hand.py no-scheduler", ["resume-loses-schedule"], "the rates part after 6 of its steps"),
+    long("by_hand.py no-scheduler", ["resume-loses-schedule"], "the learning rates differ after 6 of its steps"),
     long("by_hand.py scaled no-scaler", ["resume-loses-loss-scale"], "scale is 4 where it should be 8"),
     long("by_hand.py dict-average no-average", ["resume-loses-average"], "average.shadow"),
     long("by_hand.py flat-average no-average", ["resume-loses-average"], "average.shadow"),

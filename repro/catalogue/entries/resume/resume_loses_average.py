@@ -6,7 +6,8 @@ BUG = Bug(
     title="a moving average or a teacher does not come back after a resume",
     topic=Topic.RESUME,
     symptom=Verdict.MISMATCH,
-    cause="It starts again from other weights, so evaluation or the loss uses a model that the unbroken run never had.",
+    cause="The average or the teacher starts again from other weights, so evaluation or the loss uses a model that "
+    "the unbroken run never had.",
     trigger="A second model or a dict of tensors is left out of the checkpoint, is saved before its update, or is "
     "copied from the model after the load; or the count behind its decay is lost.",
     advice="Save its state_dict, with any count of updates, after its update of that step. Load it after you have "

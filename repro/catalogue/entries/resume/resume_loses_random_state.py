@@ -10,9 +10,9 @@ BUG = Bug(
     "training, but the run cannot be repeated.",
     trigger="A generator is not saved, or the script draws from it between the load and the first step, as a new "
     "pass over a DataLoader does.",
-    advice="Save each rank's own state of every generator, as from torch.get_rng_state(), and restore it last, after "
-    "you have begun the pass over the loader. Or seed each step from the step and the rank. In a loader's "
-    "workers, seed each sample from the epoch and its index.",
+    advice="Save each rank's own state of every generator, as from torch.get_rng_state(), and restore it where it "
+    "was saved: within an epoch, that is after you have begun the pass over the loader. Or seed each step from "
+    "the step and the rank. In a loader's workers, seed each sample from the epoch and its index.",
     cures=(
         (
             "lightning",

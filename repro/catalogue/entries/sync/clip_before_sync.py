@@ -8,5 +8,6 @@ BUG = Bug(
     symptom=Verdict.MISMATCH,
     cause="Clipping is not linear, so the sum of clipped parts is not the clipped sum.",
     trigger="Clipping after each micro-batch, or before an all-reduce by hand.",
-    advice="Clip once, directly before optimizer.step().",
+    advice="Clip once for each step, after its last backward and directly before optimizer.step(). Within "
+    "accelerator.accumulate, put the clip under `if accelerator.sync_gradients:`.",
 )

@@ -75,10 +75,12 @@ def _later_rates(checkpoint: Checkpoint, expected: Schedule, found: Schedule, st
     differing = _differing(expected.numbers, found.numbers)
     state = f"{found.kind}'s {_instead(differing[0], expected.numbers, found.numbers)}" if differing else ""
     rates = list(zip(expected.forecast, found.forecast))
-    parting = [index for index, pair in enumerate(rates, 1) if not math.isclose(*pair, rel_tol=RESTORED)]
-    if parting:
+    steps_apart = [index for index, pair in enumerate(rates, 1) if not math.isclose(*pair, rel_tol=RESTORED)]
+    if steps_apart:
         why = state or f"{found.kind} follows another curve"
-        summary = f"the resume loses the schedule: {why}, so the rates part after {parting[0]} of its steps"
+        summary = (
+            f"the resume loses the schedule: {why}, so the learning rates differ after {steps_apart[0]} of its steps"
+        )
         yield checkpoint.lost(resume_loses_schedule.BUG, summary, step)
     elif state and len(set(rates)) < 2:  # nothing has shown whether the state matters
         summary = f"the resume loses the schedule: {state}"

@@ -163,9 +163,11 @@ def shares_overlap(evidence: Evidence) -> Iterator[Found]:
         yield finding
     elif shares and shares.all_of_it and len(shares.ranks) > 1:
         looked_at, planned = (sum(counts) for counts in zip(*((len(r.samples), r.planned) for r in shares.ranks)))
-        yield Verified(f"the ranks' shards do not overlap, in {looked_at} of {planned} samples of an epoch")
+        yield Verified(
+            f"the ranks' shards do not overlap, in {looked_at} of {planned} samples before an epoch's last batch"
+        )
     elif not shares and not evidence.job.finished:
-        yield Limit("whether the ranks share samples beyond the watched batches")
+        yield Limit("whether the ranks share samples beyond the watched batches, or ones that random noise disguises")
 
 
 @rule(RuleGroup.DATA)
