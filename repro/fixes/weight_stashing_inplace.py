@@ -29,7 +29,8 @@ def _stashing_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) ->
         if not is_weight(tensor):
             return pack(tensor), None
         if is_dense(tensor):
-            return pack(tensor), Stash(tensor.detach())
+            # A leaf itself: the user's hook may keep it, and a detached alias would not show that it has a new .data.
+            return pack(tensor), Stash(tensor if tensor.grad_fn is None else tensor.detach())
         return pack(tensor.detach().clone()), None
 
     def stashing_unpack(packed: Any) -> Any:

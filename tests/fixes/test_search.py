@@ -125,6 +125,7 @@ def test_the_workarounds_that_search_hold_in_any_company(launcher, has_torchscri
         }
     )
 )
+@example(options={"reach": "dict", "change": "data_swap", "block": None, "around": "save_on_cpu"})
 def test_stashing_holds_however_a_weight_is_reached_and_changed(launcher, has_torchscript, options):
     assume(has_torchscript or options["reach"] != "optimized")
     assert failure_of(launcher, "stashing_in_company.py", options, world_size=1) == ""
