@@ -17,8 +17,20 @@ import torch
 
 from .shared.patching import Cure, Patches, apply_and_undo
 from .shared.recomputation import measured_hooks, recompute_on_stashed_weights
-from .shared.stash import TORCH_RELEASE, Stash, is_dense, is_transformed, is_weight, was_saved_unfilled
+from .shared.stash import TORCH_RELEASE, Stash, is_dense, is_transformed, is_weight, same_values, was_saved_unfilled
 from .shared.thread_hooks import save_through, this_thread
+
+
+class _SavedWeight(Stash):
+    """A hook may keep the weight's memory or the weight itself, and ``weight.data = other`` changes only the latter."""
+
+    def __init__(self, weight: Any) -> None:
+        super().__init__(weight.detach())
+        self.leaf = weight if weight.grad_fn is None else self.tensor  # a view would keep its own graph alive
+
+    def is_stale(self) -> bool:
+        was_swapped = self.leaf.data_ptr() != self.tensor.data_ptr()
+        return super().is_stale() or (was_swapped and not same_values(self.leaf, self.copy))
 
 
 def _stashing_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -29,8 +41,7 @@ def _stashing_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) ->
         if not is_weight(tensor):
             return pack(tensor), None
         if is_dense(tensor):
-            # A leaf itself: the user's hook may keep it, and a detached alias would not show that it has a new .data.
-            return pack(tensor), Stash(tensor if tensor.grad_fn is None else tensor.detach())
+            return pack(tensor), _SavedWeight(tensor)
         return pack(tensor.detach().clone()), None
 
     def stashing_unpack(packed: Any) -> Any:
