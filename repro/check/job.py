@@ -36,7 +36,7 @@ _OUTPUT_BYTES = 1 << 20  # from the end: room for every rank's traceback
 HasEnough = Callable[[NodeState, SandboxedCommand], bool]
 
 
-def _news(states: Sequence[NodeState], stalls: StallDetector) -> JobStatus:
+def _job_status(states: Sequence[NodeState], stalls: StallDetector) -> JobStatus:
     """Of the whole job. A rank may wait for one that is busy on another node, so no node can tell a hang alone."""
     running: list[Heartbeat] = []
     for state in states:
@@ -63,11 +63,9 @@ def _news(states: Sequence[NodeState], stalls: StallDetector) -> JobStatus:
     used, processes = sum(state.processor_seconds for state in states), sum(state.processes for state in states)
     missing = len({rank for state in states for rank in state.ranks}) < states[0].world
     cut_off = any(state.cut_off for state in states)
-    return (
-        JobStatus(Stop.STALLED)
-        if stalls.stalled(running, used, processes, missing, cut_off)
-        else JobStatus(progress=steps)
-    )
+    if stalls.stalled(running, used, processes, missing, cut_off):
+        return JobStatus(Stop.STALLED)
+    return JobStatus(progress=steps)
 
 
 class _RunningJob:
@@ -96,7 +94,7 @@ class _RunningJob:
             return JobStatus(self.nodes.stop, progress=time.monotonic())
         if self._has_enough(own, self._launcher):
             return JobStatus(Stop.ENOUGH)
-        return _news(states, self.stalls)
+        return _job_status(states, self.stalls)
 
     def _state(self) -> NodeState:
         members = records.members(self._heartbeats)

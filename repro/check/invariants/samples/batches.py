@@ -17,7 +17,7 @@ from ...windows import Window
 from .loaders import Epoch, advice_for, passes, repeats_on_purpose, training_epochs
 
 _FEWEST_BATCHES = 3  # a warm-up, or a dummy batch, may be the same everywhere
-# A column that goes up and down this often has some 16 bits in it, so two ranks do not share it by chance.
+# Random labels of two classes take some 16 rows to rise and fall this often, and ranks do not share those by chance.
 _FEWEST_TURNS = 4
 _OWN_STREAM = (
     "Add the rank to the seed that the batches are drawn from, as in torch.manual_seed(seed + rank), or to that of "
